@@ -1,0 +1,134 @@
+"""Batch normalization that can leave padding rows out of its statistics."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from cifar_jax.errors import UserError
+
+
+class _Settings(NamedTuple):
+    rows: jax.Array | None = None
+    momentum: jax.Array | float | None = None
+
+
+_settings: contextvars.ContextVar[_Settings | None] = contextvars.ContextVar("batch", default=None)
+
+
+class BatchNorm(nn.BatchNorm):
+    """`nn.BatchNorm`, with the same fields and variables, that obeys `batch_statistics`."""
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        use_running_average: bool | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> jax.Array:
+        return _batch_norm(self, x, use_running_average, mask=mask)
+
+
+@contextlib.contextmanager
+def batch_statistics(
+    mask: jax.Array | None = None, momentum: jax.Array | float | None = None
+) -> Iterator[None]:
+    """Steers every BatchNorm traced inside, a plain `nn.BatchNorm` too.
+
+    Args:
+        mask: bool [N]. Only these rows count, however they are spread over the devices.
+        momentum: replaces each layer's own, and turns dropout off: this is for estimating
+            the statistics that the layers will meet in evaluation.
+    """
+
+    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if context.method_name == "__call__":
+            # A subclass with a `__call__` of its own is met again when it calls `super()`.
+            if getattr(context.orig_method, "func", None) is flax_batch_norm:
+                return _batch_norm(layer, *args, **kwargs)
+            if isinstance(layer, nn.Dropout) and momentum is not None:
+                return args[0] if args else kwargs["inputs"]
+        return call(*args, **kwargs)
+
+    flax_batch_norm = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
+    token = _settings.set(_Settings(mask, momentum))
+    try:
+        with nn.intercept_methods(intercept):
+            yield
+    finally:
+        _settings.reset(token)
+
+
+def _batch_norm(
+    layer: nn.BatchNorm,
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    """The body of `layer.__call__`: declares Flax's variables and normalizes `x`."""
+    settings = _settings.get() or _Settings()
+    kept = sorted(axis % x.ndim for axis in jax.tree.leaves(layer.axis))
+    reduced = tuple(axis for axis in range(x.ndim) if axis not in kept)
+    shape = tuple(x.shape[axis] for axis in kept)
+    running_mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+    running_var = layer.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+    dtype = layer.dtype or jnp.result_type(x, layer.param_dtype)
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+    if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
+        mean, var = running_mean.value, running_var.value
+    elif layer.is_initializing():
+        mean, var = _moments(x, reduced, mask)
+    else:
+        if settings.rows is not None:
+            rows = _row_mask(layer, settings.rows, x)
+            mask = rows if mask is None else rows & mask
+        mean, var = _moments(x, reduced, mask, layer.axis_name, layer.axis_index_groups)
+        keep = layer.momentum if settings.momentum is None else settings.momentum
+        running_mean.value = keep * running_mean.value + (1 - keep) * mean
+        running_var.value = keep * running_var.value + (1 - keep) * var
+
+    gain = lax.rsqrt(var + layer.epsilon)
+    if layer.use_scale:
+        gain *= layer.param("scale", layer.scale_init, shape, layer.param_dtype)
+    y = (x - jnp.expand_dims(mean, reduced)) * jnp.expand_dims(gain, reduced)
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+        y += jnp.expand_dims(bias, reduced)
+    return y.astype(dtype)
+
+
+def _row_mask(layer: nn.BatchNorm, rows: jax.Array, x: jax.Array) -> jax.Array:
+    """Shapes bool [N] to broadcast against `x`, where an image may have several rows in turn."""
+    if len(x) % len(rows):
+        raise UserError(
+            f"BatchNorm {'/'.join(layer.path)} got shape {x.shape} from {len(rows)} images. "
+            "Keep the batch as the first axis of its input."
+        )
+    return jnp.repeat(rows, len(x) // len(rows)).reshape(-1, *[1] * (x.ndim - 1))
+
+
+def _moments(
+    x: jax.Array,
+    axes: tuple[int, ...],
+    mask: jax.Array | None,
+    axis_name: str | None = None,
+    groups: Any = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Mean and variance over `axes` and over the devices, of the elements where `mask` holds."""
+    mask = jnp.broadcast_to(True if mask is None else mask, x.shape)
+    x = jnp.where(mask, x, 0)
+    sums = jnp.stack([mask.sum(axes, x.dtype), x.sum(axes), jnp.square(x).sum(axes)])
+    if axis_name is not None:
+        # Sums, not means: the devices may hold different numbers of real rows.
+        sums = lax.psum(sums, axis_name, axis_index_groups=groups)
+    mean, mean_square = sums[1:] / jnp.maximum(sums[0], 1)
+    return mean, jnp.maximum(mean_square - jnp.square(mean), 0)
