@@ -1,0 +1,78 @@
+"""Find image files, in an order that is the same on every machine."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from cifar_jax.errors import UserError
+
+HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".bmp"),
+    *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", *HEIC_SUFFIXES),
+)
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# What operating systems and file servers leave behind, besides names that start with a dot.
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+def list_images(path: str | Path) -> list[Path]:
+    """One file, or all the images in and below a folder, with 2.png before 10.png."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise UserError(f"{path} does not exist. Give an image, or a folder of images.")
+    images = [Path(image) for image in images_below(path)]
+    if not images:
+        raise UserError(f"There are no images in {path}. Give a folder of JPEG or PNG files, say.")
+    return images
+
+
+def images_below(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The paths of the images in and below `folder`. Links are followed, but not in circles."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            yield from images_below(entry.path, above | {real})
+        elif is_image(entry.name):
+            yield entry.path
+
+
+def entries(folder: str | Path) -> list[os.DirEntry]:
+    """What a folder holds, less hidden files, in natural order."""
+    try:
+        with os.scandir(folder) as scan:
+            visible = [entry for entry in scan if not is_hidden(entry.name)]
+    except OSError as error:
+        raise UserError(
+            f"Cannot list {folder}: {error.strerror}. Check its permissions."
+        ) from error
+    return sorted(visible, key=lambda entry: natural_key(entry.name))
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry) for entry in entries(folder) if entry.is_dir()]
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+def natural_key(name: str) -> tuple[list, str]:
+    """Orders numbers by value and letters regardless of case."""
+    parts: list = _DIGITS.split(name.casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
