@@ -1,0 +1,51 @@
+"""Network in Network (Lin et al., 2013) as nagadomi/kaggle-cifar10-torch7 has it, for 24x24."""
+
+import jax
+from flax import linen as nn
+
+from cifar_jax.models.classifier import Classifier, torch_bias, torch_uniform
+from cifar_jax.models.layers import Conv, Dropout, max_pool
+
+
+class NetworkInNetwork(Classifier):
+    """Three 5x5 convolutions, each followed by a 1x1 one; every position votes on the class.
+
+    Attributes:
+        dropout: The rate after the second pool. Half of it follows the first.
+    """
+
+    dropout: float = 0.5
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+        self.require_size(images, 5)
+
+        def conv(x: jax.Array, features: int, *, kernel: int, padding: int = 0) -> jax.Array:
+            x = Conv(
+                self.scaled(features),
+                (kernel, kernel),
+                padding=padding,
+                kernel_init=torch_uniform,
+                bias_init=torch_bias(kernel * kernel * x.shape[-1]),
+                dtype=self.dtype,
+            )(x)
+            return nn.relu(x)
+
+        x = conv(images, 128, kernel=5, padding=3)
+        x = conv(x, 96, kernel=1)
+        x = Dropout(self.dropout / 2, deterministic=not train)(max_pool(x, 3))
+
+        x = conv(x, 192, kernel=5, padding=2)
+        x = conv(x, 256, kernel=1)
+        x = Dropout(self.dropout, deterministic=not train)(max_pool(x, 3))
+
+        x = conv(x, 256, kernel=5, padding=2)
+        x = conv(x, 1024, kernel=1)
+        # Positive weights keep every class alive under the ReLU that follows.
+        votes = self.classify(
+            x,
+            kernel_init=lambda *args: abs(torch_uniform(*args)),
+            bias_init=lambda *args: abs(torch_bias(x.shape[-1])(*args)),
+        )
+        # The original sums its 5x5 votes. Scaling the mean keeps that range at any input size.
+        return 25 * nn.relu(votes).mean(axis=(1, 2))

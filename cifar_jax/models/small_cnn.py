@@ -1,0 +1,51 @@
+"""The three-layer net of OzlemMelda/CNN-without-Keras."""
+
+from functools import partial
+
+import jax
+from flax import linen as nn
+
+from cifar_jax.models.classifier import Classifier, flatten, he_normal
+from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+
+
+class SmallCNN(Classifier):
+    """Three convolutions and two hidden dense layers. Pools round up, so any size fits.
+
+    Attributes:
+        batch_norm: Whether BatchNorm follows each convolution.
+        residual: Whether the third block is an unpooled residual one.
+        dropout: The rate after each hidden dense layer.
+        kernel_size: The side of the convolutions' kernels.
+    """
+
+    batch_norm: bool = False
+    residual: bool = False
+    dropout: float = 0.0
+    kernel_size: int = 3
+
+    @nn.compact
+    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+        self.require_size(images, 1)
+        pool = partial(max_pool, window=2, ceil=True)
+
+        def block(x: jax.Array, features: int) -> jax.Array:
+            kernel = (self.kernel_size, self.kernel_size)
+            x = Conv(self.scaled(features), kernel, kernel_init=he_normal, dtype=self.dtype)(x)
+            if self.batch_norm:
+                x = self.normalise(x, train, momentum=0.99, epsilon=1e-3)  # TensorFlow's
+            return x
+
+        # ReLU and max pooling commute, and pooling first leaves a quarter of the work.
+        x = nn.relu(pool(block(images, 32)))
+        x = nn.relu(pool(block(x, 64)))
+        x = nn.relu(x + nn.relu(block(x, 64)) if self.residual else pool(block(x, 128)))
+        x = flatten(x)
+        for features in (1024, 512):
+            x = nn.relu(Dense(self.scaled(features), kernel_init=he_normal, dtype=self.dtype)(x))
+            x = Dropout(self.dropout, deterministic=not train)(x)
+        return self.classify(x, kernel_init=he_normal)
+
+
+class SmallResidualCNN(SmallCNN):
+    residual: bool = True

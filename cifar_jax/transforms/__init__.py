@@ -1,0 +1,1 @@
+"""Pure, jittable functions of NHWC batches: augmentation, views and preprocessing."""
