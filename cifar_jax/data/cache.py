@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import logging
+import os
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +19,10 @@ from cifar_jax.data.dataset import NEGATIVE, SPLITS, Dataset, Split
 from cifar_jax.data.images import chunk_length, fit_images, read_images
 from cifar_jax.errors import UserError
 
-FORMAT = 1  # Raise this whenever the same files would decode differently.
+logger = logging.getLogger(__name__)
+
+FORMAT = 2  # Raise this whenever the same files would decode differently.
+_SECONDS_BETWEEN_NOTES = 5
 
 
 class Writer:
@@ -38,6 +44,7 @@ class Writer:
         part: int = 0,
     ) -> None:
         """Add uint8 [n,H,W,C] images. A split is ordered by `part`, and then by arrival."""
+        self._require_room(len(images))
         step = chunk_length(self.image_size)
         for start in range(0, len(images), step):
             self._pixels.write(fit_images(images[start : start + step], self.image_size).data)
@@ -47,15 +54,29 @@ class Writer:
 
     def add_files(self, examples: Sequence["Example"]) -> None:
         """Decode image files, in parallel."""
+        self._require_room(len(examples))
         paths = [example.path for example in examples]
-        for images in read_images(paths, self.image_size, chunk_length(self.image_size)):
+        done, last_note = 0, time.monotonic()
+        for images in read_images(paths, self.image_size, min(256, chunk_length(self.image_size))):
             self._pixels.write(images.data)
+            done += len(images)
+            if time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
+                logger.info("Decoded %d of %d images; later starts skip this.", done, len(paths))
+                last_note = time.monotonic()
         for split in SPLITS:
             chosen = [i for i, example in enumerate(examples) if example.split == split]
             labels = np.array([examples[i].label for i in chosen], np.int64)
             names = [examples[i].name for i in chosen]
             self._pieces.append((split, 0, self.count + np.array(chosen, np.int64), labels, names))
         self.count += len(examples)
+
+    def _require_room(self, count: int) -> None:
+        needed = count * self.image_size**2 * 3
+        if needed > shutil.disk_usage(self._pixels.name).free:
+            raise UserError(
+                f"{files.cache_dir()} has no room for {needed / 1e9:.2f} GB of decoded images. "
+                "Lower data.image_size, or set CIFAR_JAX_CACHE to a larger disk."
+            )
 
     def index(self) -> dict[str, dict[str, list]]:
         """The rows, labels and names of each split that has images."""
@@ -120,9 +141,11 @@ def locked(path: Path) -> Iterator[None]:
 
 def _stamp(path: str | Path) -> tuple:
     try:
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (making 100,000 Paths costs more than the calls)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Restore or remove it.") from error
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. Restore the missing file."
+        ) from error
     # ctime gives away a replacement that kept the size and date, as `cp -p` and `mv` do.
     return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -149,7 +172,7 @@ def _build(source: Source, image_size: int, folder: Path) -> None:
 
 
 def _check(source: str, class_names: list[str], splits: dict[str, dict[str, list]]) -> None:
-    if not splits:
+    if not splits or not class_names:
         raise UserError(f"{source} holds no labelled images. Check the path.")
     if len(set(class_names)) < len(class_names):
         twice = next(name for name in class_names if class_names.count(name) > 1)

@@ -50,7 +50,9 @@ class _Batch:
 
 def recognise(path: Path) -> Source | None:
     if path.is_dir():
-        batches = _batches_in(path) or _batches_below(path)
+        batches = _batches_in(path)
+        if not batches and (inner := _set_below(path)):
+            return recognise(inner)
     elif archives.is_archive(path):
         return Source(str(path), [path], functools.partial(read_archive, path))
     else:
@@ -70,14 +72,17 @@ def _batches_in(folder: Path) -> list[Path]:
     return [Path(file) for file in entries(folder) if _Batch.named(file.name) and not file.is_dir()]
 
 
-def _batches_below(parent: Path) -> list[Path]:
-    folders = subfolders(parent)
-    # Going by the published folder names first spares listing thousands of photos.
-    folders = [folder for folder in folders if "cifar" in folder.name.lower()] or folders[:2]
-    found = {folder.name: batches for folder in folders if (batches := _batches_in(folder))}
+def _set_below(parent: Path) -> Path | None:
+    """The folder in `parent` that has CIFAR in its name or, if it has no folders, the archive."""
+    named = [Path(entry) for entry in entries(parent) if "cifar" in entry.name.lower()]
+    if subfolders(parent):
+        found = [path for path in named if path.is_dir() and _batches_in(path)]
+    else:
+        found = [path for path in named if archives.is_archive(path)]
     if len(found) > 1:
-        raise UserError(f"{parent} holds several sets: {', '.join(found)}. Give the path of one.")
-    return next(iter(found.values()), [])
+        names = ", ".join(path.name for path in found)
+        raise UserError(f"{parent} holds several sets: {names}. Give the path of one.")
+    return found[0] if found else None
 
 
 def _opened(paths: list[Path]) -> Iterator[tuple[str, IO[bytes]]]:
@@ -100,19 +105,23 @@ def _read(origin: Path, members: Iterable[tuple[str, IO[bytes]]], writer: Writer
                     f"{origin} holds more than one CIFAR set. Give each its own folder."
                 )
             batches.append(batch)
-            records = _binary_records if batch.binary else _pickled_records
-            for planes, labels in records(file, shown, batch.classes):
-                images = planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-                writer.add(batch.split, images, labels, part=batch.number)
+            _add_batch(batch, file, shown, writer)
     if not batches:
         raise UserError(
             f"{origin} holds no CIFAR batch files. Unpack any other set, and give its folder."
         )
     numbers = {batch.number for batch in batches if batch.number}
     if numbers and (absent := sorted({1, 2, 3, 4, 5} - numbers)):
-        logger.info("%s is a part of CIFAR-10: it has no data_batch_%d.", origin, absent[0])
+        logger.warning("%s is a part of CIFAR-10: it has no data_batch_%d.", origin, absent[0])
     classes, binary = batches[0].classes, batches[0].binary
     return class_names.get(_CLASS_FILES[classes, binary]) or CLASS_NAMES[classes]
+
+
+def _add_batch(batch: _Batch, file: IO[bytes], name: str, writer: Writer) -> None:
+    records = _binary_records if batch.binary else _pickled_records
+    for planes, labels in records(file, name, batch.classes):
+        images = planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        writer.add(batch.split, images, labels, part=batch.number)
 
 
 def _clash(one: _Batch, other: _Batch) -> bool:
@@ -156,7 +165,7 @@ def _checked(labels: np.ndarray, classes: int) -> np.ndarray:
 def _read_class_names(file: IO[bytes], name: str) -> list[str]:
     with archives.reading(name):
         if name.endswith(".txt"):
-            lines = file.read().decode("utf-8-sig").splitlines()
+            lines = file.read(2**20).decode("utf-8-sig").splitlines()
             return [line.strip() for line in lines if line.strip()]
         meta = read_pickle(file)
         key = "fine_label_names" if "fine_label_names" in meta else "label_names"

@@ -1,16 +1,32 @@
 """Find image files, in an order that is the same on every machine."""
 
+import logging
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from cifar_jax.errors import UserError
 
-HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+logger = logging.getLogger(__name__)
+
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".bmp"),
-    *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga", *HEIC_SUFFIXES),
+    *(
+        ".webp",
+        ".avif",
+        ".tif",
+        ".tiff",
+        ".ppm",
+        ".pgm",
+        ".pbm",
+        ".pnm",
+        ".tga",
+        ".heic",
+        ".heif",
+        ".hif",
+    ),
 )
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -19,15 +35,18 @@ SPLIT_NAMES = {
 }
 # What operating systems and file servers leave behind, besides names that start with a dot.
 _CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
+_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae")
 _DIGITS = re.compile(r"([0-9]+)")
 
 
 def list_images(path: str | Path) -> list[Path]:
     """One file, or all the images in and below a folder, with 2.png before 10.png."""
     path = Path(path).expanduser()
+    refuse_7z(path)
     if path.is_file():
         return [path]
     if not path.is_dir():
+        refuse_7z(Path(f"{path}.7z"))
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")
     images = [Path(image) for image in images_below(path)]
     if not images:
@@ -35,15 +54,23 @@ def list_images(path: str | Path) -> list[Path]:
     return images
 
 
-def images_below(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The paths of the images in and below `folder`. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    if real in above:
+def images_below(folder: Path) -> list[str]:
+    """The paths of the images in and below `folder`. Other files are counted in a warning."""
+    files = list(_files_below(str(folder), frozenset()))
+    images = [file for file in files if is_image(file)]
+    others = [file for file in files if not is_image(file) and not file.lower().endswith(_NOTES)]
+    if images and others:
+        logger.warning("Not using %d files that are no images, such as %s.", len(others), others[0])
+    return images
+
+
+def _files_below(folder: str, above: frozenset[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:  # A link that leads in a circle.
         return
     for entry in entries(folder):
         if entry.is_dir():
-            yield from images_below(entry.path, above | {real})
-        elif is_image(entry.name):
+            yield from _files_below(entry.path, above | {real})
+        else:
             yield entry.path
 
 
@@ -61,6 +88,18 @@ def entries(folder: str | Path) -> list[os.DirEntry]:
 
 def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in entries(folder) if entry.is_dir()]
+
+
+def child(folder: Path, name: str) -> Path | None:
+    """What `folder` holds under this name, in any letter case."""
+    found = (Path(entry) for entry in entries(folder) if entry.name.lower() == name.lower())
+    return next(found, None)
+
+
+def refuse_7z(path: Path) -> None:
+    if path.suffix.lower() == ".7z" and path.is_file():
+        command = shlex.join(["7z", "x", str(path), f"-o{path.parent}"])
+        raise UserError(f"{path} is still packed. Unpack it with 7-Zip: {command}")
 
 
 def is_image(name: str) -> bool:

@@ -27,6 +27,11 @@ def split_dataset(
     if train is None:
         raise UserError("The data has no training images. Point data.source at a set that has.")
 
+    if len(dataset.class_names) < 2:
+        raise UserError(
+            f"The data has only the class {dataset.class_names[0]!r}. Training needs at least two."
+        )
+
     held_out = bool(folds) or (validation > 0 and val is None)
     if held_out:
         held = _fold(train.labels, folds, fold) if folds else _hold_out(train.labels, validation)
