@@ -13,3 +13,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.75)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training saved a checkpoint and stopped, on the signal with this number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("Stopped and saved. The same command resumes.")
+        self.signal_number = signal_number

@@ -1,0 +1,212 @@
+"""A run's Orbax checkpoints: `checkpoints/STEP/{weights,training,progress.json}`.
+
+`weights` is what prediction uses, and `training` the rest that resuming needs. A folder appears
+whole or not at all, and older ones go only after it has, so there is always one to resume from.
+"""
+
+import dataclasses
+import json
+import logging
+import shutil
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from cifar_jax import parallel
+from cifar_jax.errors import UserError
+from cifar_jax.files import atomic
+from cifar_jax.history import Epoch, best_epoch
+
+logger = logging.getLogger(__name__)
+
+MOST_SNAPSHOTS = 4  # besides the first epoch's
+
+
+@dataclasses.dataclass
+class Progress:
+    """All of a run's state that lives on the host."""
+
+    step: int = 0
+    history: list[Epoch] = dataclasses.field(default_factory=list)
+    # The scores of an epoch that train.max_steps cut short; forgotten if training goes on.
+    partial: Epoch | None = None
+    epoch_sums: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
+    epoch_seconds: float = 0.0
+    train_seconds: float = 0.0
+    compile_seconds: float = 0.0
+
+    @property
+    def scored(self) -> list[Epoch]:
+        return [*self.history, self.partial] if self.partial else self.history
+
+
+class Checkpoint(NamedTuple):
+    progress: Progress
+    weights: dict[str, Any]
+    training: dict[str, np.ndarray]
+
+
+class Damaged(Exception):
+    """A checkpoint does not read back as it was written."""
+
+
+class Checkpoints:
+    def __init__(self, run: Path, select: str) -> None:
+        self.folder = run.absolute() / "checkpoints"  # Orbax refuses relative paths
+        self.select = select
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._saving: Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Write in the background. A failure is raised by the next `save` or `wait`."""
+        self.wait()
+        # Copies: training goes on changing the progress, and reuses the arrays' memory.
+        progress = dataclasses.asdict(checkpoint.progress)
+        items = {"weights": checkpoint.weights, "training": checkpoint.training}
+        self._saving = self._writer.submit(self._write, progress, jax.tree.map(np.array, items))
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def weights(self, which: str | int = "best") -> dict[str, Any]:
+        """The variables of the `best` or `latest` checkpoint, or of a kept epoch."""
+
+        def read(newest: int) -> dict[str, Any]:
+            return self._read(self._choose(which, self._progress(newest)), "weights")
+
+        while True:
+            steps = self.steps()
+            if not steps:
+                raise UserError(
+                    f"{self.folder.parent} has no checkpoint yet. Let it train for an epoch."
+                )
+            try:
+                return self._newest_sound(steps, read)
+            except UserError:
+                if self.steps() == steps:  # otherwise a live run has moved on: look again
+                    raise
+
+    def kept_epochs(self) -> list[int]:
+        """The epochs whose weights can be read, in order."""
+        steps = self.steps()
+        scored = self._newest_sound(steps, self._progress).scored if steps else []
+        return [epoch["epoch"] for epoch in scored if epoch["step"] in steps]
+
+    def resume(self) -> Checkpoint | None:
+        """The newest sound checkpoint that training can go on from, if any was written."""
+
+        def read(step: int) -> Checkpoint:
+            items = (self._read(step, item) for item in ("weights", "training"))
+            return Checkpoint(self._progress(step), *items)
+
+        return self._newest_sound(self.steps(), read) if self.steps() else None
+
+    def discard_after(self, step: int) -> None:
+        """Clear away damaged checkpoints, and what an interrupted save left behind."""
+        later = [self.folder / str(other) for other in self.steps() if other > step]
+        for path in [*later, *self.folder.glob(".*")]:
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _newest_sound(self, steps: list[int], read: Callable[[int], Any]) -> Any:
+        for step in reversed(steps):
+            try:
+                result = read(step)
+            except Damaged:
+                continue
+            if step != steps[-1] and self.steps() == steps:
+                logger.warning(
+                    "The latest checkpoint in %s is damaged; falling back to the best before it, "
+                    "at step %d.",
+                    self.folder,
+                    step,
+                )
+            return result
+        raise UserError(
+            f"The checkpoint needed from {self.folder} is damaged. Restore a copy of the folder, "
+            "choose another with --checkpoint, or train again with --overwrite."
+        )
+
+    def _choose(self, which: str | int, progress: Progress) -> int:
+        if which == "latest" or (which == "best" and not progress.scored):
+            return progress.step
+        if which == "best":
+            return best_epoch(progress.scored, self.select)["step"]
+        kept = {str(e["epoch"]): e["step"] for e in progress.scored if e["step"] in self.steps()}
+        if str(which) not in kept:
+            choices = ", ".join(["best", "latest", *kept])
+            raise UserError(f"{self.folder} has no checkpoint {which}. Choose from: {choices}.")
+        return kept[str(which)]
+
+    def _record(self, step: int) -> dict[str, Any]:
+        return json.loads((self.folder / str(step) / "progress.json").read_bytes())
+
+    def _progress(self, step: int) -> Progress:
+        try:
+            return Progress(**self._record(step)["progress"])
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise Damaged from error
+
+    def _read(self, step: int, item: str) -> dict[str, Any]:
+        try:
+            expected = self._record(step)["checksums"][item]
+            tree = _orbax().restore(self.folder / str(step) / item)
+        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception included
+            raise Damaged from error
+        if _checksum(tree) != expected:
+            raise Damaged
+        return tree
+
+    def _write(self, progress: dict[str, Any], items: dict[str, Any]) -> None:
+        with atomic(self.folder / str(progress["step"])) as draft:
+            draft.mkdir()
+            for name, tree in items.items():
+                try:
+                    _orbax().save(draft / name, tree)
+                except Exception as error:
+                    raise OSError(str(error).splitlines()[0][:200]) from error
+            checksums = {name: _checksum(tree) for name, tree in items.items()}
+            record = {"progress": progress, "checksums": checksums}
+            (draft / "progress.json").write_text(json.dumps(record))
+        self._thin(Progress(**progress))
+
+    def _thin(self, progress: Progress) -> None:
+        """Keep the latest whole, and the best before it; of a few others, only the weights."""
+        steps = self.steps()
+        earlier = [epoch for epoch in progress.history if epoch["step"] < progress.step]
+        whole = [progress.step, best_epoch(earlier, self.select)["step"]] if earlier else steps[-2:]
+        stride = 1
+        while len(progress.history) // stride > MOST_SNAPSHOTS:
+            stride *= 2
+        snapshots = [e["step"] for e in earlier if e["epoch"] == 1 or e["epoch"] % stride == 0]
+        for step in set(steps) - set(whole):
+            folder = self.folder / str(step)
+            doomed = folder / "training" if step in snapshots else folder
+            if doomed.exists():  # renamed first, so that no reader meets half a checkpoint
+                shutil.rmtree(doomed.rename(self.folder / f".old-{step}"))
+
+
+def _orbax() -> ocp.Checkpointer:
+    # The state is replicated, so each host reads and writes whole arrays by itself.
+    host = parallel.host_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    # Weights hardly compress, and trying takes a core from training.
+    handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _checksum(tree: Any) -> int:
+    checksum = 0
+    for leaf in jax.tree.leaves(tree):
+        checksum = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, checksum)
+    return checksum

@@ -1,0 +1,149 @@
+"""The command line. Slow imports wait until the arguments and the config have been checked."""
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TextIO
+
+from cifar_jax import recipes
+from cifar_jax.arguments import parse
+from cifar_jax.config import resolve
+from cifar_jax.errors import Interrupted, UserError, suggest
+from cifar_jax.files import atomic
+from cifar_jax.models import list_models
+
+if TYPE_CHECKING:
+    from cifar_jax.inference import Run
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    sys.path.append(str(Path.cwd()))  # for `model.name=module:Class` beside the user
+    try:
+        args = parse(sys.argv[1:] if argv is None else argv)
+        COMMANDS[args.command](args)
+        sys.stdout.flush()
+    except UserError as error:
+        _fail(f"Error: {error}", 1)
+    except Interrupted as stop:
+        _fail(str(stop), 128 + stop.signal_number)
+    except KeyboardInterrupt:
+        _fail("Stopped.", 130)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except OSError as error:
+        _fail(f"Error: {error}. Check the path, its permissions and the free space.", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = recipes.get_config(args.config)
+    recipe = resolve(config)
+    recipes.override(config, args.overrides)
+    config = resolve(config)
+    if ":" not in config.model.name and config.model.name not in list_models():
+        name = config.model.name
+        raise UserError(f"There is no model.name {name}. {suggest(name, list_models())}")
+    recipes.anchor_paths(config)
+    recipes.anchor_paths(recipe)
+    workdir = args.workdir or recipes.default_workdir(config, recipe)
+
+    from cifar_jax import api, parallel
+
+    if args.distributed or args.coordinator:
+        parallel.connect(args.coordinator, args.num_processes, args.process_id)
+    summary = api.train(config, workdir, overwrite=args.overwrite).summary
+    if parallel.host_index() == 0:
+        _print_scores({"run": workdir, **summary})
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    from cifar_jax.evaluation import evaluate
+    from cifar_jax.submission import write_answers
+
+    run = _load(args)
+    result = evaluate(run, args.data, args.split)
+    if args.output:
+        with _output(args.output) as out:
+            write_answers(out, result.names, result.probabilities, result.labels, run.class_names)
+    scores = {"split": result.split, **result.scores}
+    if args.json:
+        print(json.dumps(scores))
+    else:
+        _print_scores(scores)
+
+
+def _predict(args: argparse.Namespace) -> None:
+    from cifar_jax.data import list_images
+    from cifar_jax.evaluation import metered
+    from cifar_jax.submission import write_predictions
+
+    paths = list_images(args.images)
+    run = _load(args)
+    chunks = metered(run.predict_files(paths), len(paths))
+    with _output(args.output) as out:
+        write_predictions(out, paths, chunks, run.class_names, layout=args.format, top=args.top)
+
+
+def _list(args: argparse.Namespace) -> None:
+    import runpy
+
+    print("Recipes")
+    for name, path in recipes.list_recipes().items():
+        recipe = runpy.run_path(str(path))
+        print(f"  {name:12} {recipe['__doc__'].splitlines()[0]}")
+        if "VARIANTS" in recipe:
+            print(f"  {'':12} variants: {', '.join(recipe['VARIANTS'])}")
+    print("Models", *list_models(), sep="\n  ", flush=True)
+
+    from cifar_jax import console, parallel
+
+    console.show_logs()
+    devices = parallel.Devices.select()
+    print(f"Devices\n  {devices}; precision=auto means {devices.dtype('auto')}")
+    parallel.warn_of_unused_gpu()
+
+
+def _load(args: argparse.Namespace) -> "Run":
+    from cifar_jax import console
+    from cifar_jax.inference import load
+
+    console.show_logs()
+    options = ("checkpoint", "views", "combine", "precision", "model")
+    return load(args.runs, **{name: getattr(args, name) for name in options if name in args})
+
+
+@contextlib.contextmanager
+def _output(path: Path | None) -> Iterator[TextIO]:
+    if path is None:
+        yield sys.stdout
+        return
+    # surrogateescape: a file name that is not UTF-8 is written as the bytes that it has
+    with (
+        atomic(path) as draft,
+        draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as out,
+    ):
+        yield out
+
+
+def _print_scores(scores: dict[str, Any]) -> None:
+    for name, value in scores.items():
+        if value is None or isinstance(value, dict) or name.endswith(("_std", "_sem")):
+            continue
+        form = ".2%" if "accuracy" in name or "recall" in name else ".4g"
+        text = format(value, form) if isinstance(value, float) else str(value)
+        if f"{name}_std" in scores:
+            error, deviation = (format(scores[f"{name}_{kind}"], form) for kind in ("sem", "std"))
+            text += f" (mean; standard error {error}, standard deviation {deviation})"
+        print(f"{name:21} {text}")
+
+
+COMMANDS = {"train": _train, "evaluate": _evaluate, "predict": _predict, "list": _list}

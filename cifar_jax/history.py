@@ -1,0 +1,52 @@
+"""Rules that read a run's history: which epoch is best, when to stop, when to halve the rate.
+
+They are pure functions of the epochs so far, so a resumed run has no counters to restore.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+Epoch = dict[str, Any]  # one line of history.jsonl
+
+
+class Listener:
+    """What the training loop tells as it goes. Override what you need."""
+
+    def on_steps(self, step: int, last_step: int, seconds: float) -> None:
+        """The devices have finished `step`, `seconds` after this process began, less compiling."""
+
+    def on_epoch(self, history: Sequence[Epoch]) -> None:
+        """An epoch has been scored; it is the last of `history`."""
+
+    def close(self) -> None:
+        """Training has ended, in whatever way."""
+
+
+def best_epoch(history: Sequence[Epoch], select: str) -> Epoch:
+    """The first epoch to reach the best validation score; without validation, the last epoch."""
+    if history[-1]["val_accuracy"] is None:
+        return history[-1]
+    if select == "loss":
+        return min(history, key=lambda epoch: epoch["val_loss"])
+    return max(history, key=lambda epoch: epoch["val_accuracy"])
+
+
+def out_of_patience(history: Sequence[Epoch], select: str, patience: int, growth: float) -> bool:
+    """A best at epoch e earns a budget of max(e + patience, growth * e) epochs."""
+    if not patience or not history:
+        return False
+    best = best_epoch(history, select)["epoch"]
+    return len(history) >= max(best + patience, math.floor(growth * best))
+
+
+def plateau_divisor(history: Sequence[Epoch], select: str, patience: int) -> int:
+    """Gains 1 each epoch, and doubles after `patience` epochs with no new best or doubling."""
+    divisor = last_event = 0
+    for epoch in range(1, len(history) + 1):
+        divisor += 1
+        if best_epoch(history[:epoch], select)["epoch"] == epoch:
+            last_event = epoch
+        elif epoch - last_event >= patience:
+            divisor, last_event = 2 * divisor, epoch
+    return max(divisor, 1)

@@ -1,0 +1,1 @@
+"""The one training path: batches, the pmapped step, and the loop around it."""

@@ -1,0 +1,17 @@
+"""The run's seed, split into independent streams of random numbers."""
+
+import enum
+
+import jax
+
+
+class Stream(enum.IntEnum):
+    INIT = 0
+    ORDER = 1  # then folded with the epoch
+    EXTRA_ORDER = 2
+    STEP = 3  # then folded with the step and the device
+    IMAGE = 4  # draws that stay with an image for the whole run
+
+
+def stream_key(seed: int | jax.Array, stream: int | jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), stream)

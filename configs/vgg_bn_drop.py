@@ -1,0 +1,34 @@
+"""VGG with BatchNorm and dropout, from aisosalo/CIFAR-10. Published: about 91.0%.
+
+python launch.py --config=configs/vgg_bn_drop.py --config.data.fold=0
+Without data.fold, all five folds train in turn.
+"""
+
+from ml_collections import ConfigDict
+
+from cifar_jax.config import defaults
+from cifar_jax.recipes import check_variant
+
+VARIANTS = ("cifar10", "cifar100", "vgg19", "yuv")
+
+
+def get_config(variant: str = "cifar10") -> ConfigDict:
+    check_variant(variant, VARIANTS)
+    config = defaults()
+    config.data.source = "cifar100" if variant == "cifar100" else "cifar10"
+    config.data.folds = 5
+    config.augment.pad = 1
+    config.augment.flip = "random"
+    config.preprocess.yuv = variant == "yuv"
+    config.model.name = "vgg19_bn" if variant == "vgg19" else "vgg_bn_drop"
+    config.optimizer.name = "nesterov"
+    config.optimizer.learning_rate = 0.1
+    config.optimizer.l2 = 5e-4
+    config.optimizer.decayed = "all"
+    config.schedule.name = "step"
+    config.schedule.milestones = (160 / 300, 260 / 300)
+    config.schedule.factor = 0.2
+    config.train.epochs = 300
+    config.train.batch_size = 128
+    config.train.select = "loss"
+    return config
