@@ -125,10 +125,15 @@ def _check_option(option: str, value: Any, default: Any) -> None:
         valid, wanted = value in (True, False), "True or False"
     elif option == "dropout":
         valid, wanted = is_number and 0 <= value < 1, "at least 0 and below 1"
+    elif isinstance(default, int):
+        valid = isinstance(value, numbers.Integral) and int(value) > 0
+        wanted = f"a whole number above 0, such as {default}"
     elif option == "width":
         valid, wanted = is_number and value > 0, "a number above 0"
-    elif option in ("depth", "kernel_size"):
-        valid, wanted = isinstance(value, numbers.Integral) and int(value) > 0, "1, 2, 3, ..."
+    elif isinstance(default, float):
+        valid, wanted = is_number, f"a number, such as {default}"
+    elif isinstance(default, tuple):
+        valid, wanted = isinstance(value, tuple | list), f"a tuple, such as {default}"
     else:
         return
     if not valid:

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from cifar_jax.errors import UserError
 from cifar_jax.transforms import colour, geometry, mixing
 from cifar_jax.transforms.trivial import trivial_augment
-from cifar_jax.transforms.views import VIEWS, take_windows, view_set
+from cifar_jax.transforms.views import PAD_MODES, VIEWS, take_windows, view_set
 
 
 class Draw(NamedTuple):
     """Where a batch stands in its run."""
 
     view: jax.Array  # int32 [N]: which of the training views each row shows
-    index: jax.Array  # int32 [N]: each image's number in the set
+    index: jax.Array  # type: ignore[assignment]  # int32 [N]: each image's number in the set
     epoch: jax.Array  # int32 []
     mask: jax.Array  # bool [N]: the real rows, which come before any padding
     batch_key: jax.Array  # new at each step, the same on all devices
@@ -77,7 +77,7 @@ class Augmentation:
         for name in ("crop", "pad", "brightness", "cutout", "mixup", "cutmix"):
             require(name, getattr(self, name) >= 0, "0 or more")
         for name, choices in (
-            ("pad_mode", ("reflect", "zero")),
+            ("pad_mode", PAD_MODES),
             ("flip", ("none", "random", "alternating")),
             ("views", VIEWS),
         ):

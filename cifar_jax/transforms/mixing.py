@@ -45,6 +45,7 @@ def mix(
     target_share = pixel_share.mean(axis=(1, 2))  # a box may stick out of the image
     real = count if mask is None else jnp.maximum(mask.sum(), 1)
     partner = (jnp.arange(count) + 1) % real
+    images = jax.lax.optimization_barrier(images)  # or XLA would augment each image twice
     return (
         (1 - pixel_share) * images + pixel_share * images[partner],
         (1 - target_share) * targets + target_share * targets[partner],

@@ -3,7 +3,6 @@
 A window is (top, left, side, mirror): a square, in pixels, and 1 to flip it left to right.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jax.typing import ArrayLike
 from cifar_jax.errors import UserError, suggest
 
 VIEWS = ("plain", "mirror", "shifts", "crops18", "crops36")
+PAD_MODES = ("reflect", "zero")
 
 
 class ViewSet(NamedTuple):
@@ -39,7 +39,8 @@ def view_set(name: str, *, image_size: int, crop: int = 0) -> ViewSet:
 
     def grid(side: int) -> list[tuple[int, int, int]]:
         step = (image_size - side) // 2
-        return [(*corner, side) for corner in itertools.product((step, 0, 2 * step), repeat=2)]
+        offsets = (step, 0, 2 * step)
+        return [(top, left, side) for top in offsets for left in offsets]
 
     centre = (image_size - crop) // 2
     squares = {
@@ -68,24 +69,59 @@ def take_windows(
         size: The side of the result.
         pad_mode: What lies outside the image: "reflect" (its edge is not repeated) or "zero".
     """
-    images = jnp.asarray(images, jnp.float32)
+    if pad_mode not in PAD_MODES:
+        raise UserError(f"There is no pad_mode named {pad_mode}. {suggest(pad_mode, PAD_MODES)}")
+    images = jnp.asarray(images)
     count, height, width, _ = images.shape
     top, left, side, mirror = jnp.broadcast_to(jnp.asarray(windows, jnp.float32), (count, 4)).T
-    rows = _interpolation(top, side, size, height, pad_mode)
-    columns = _interpolation(left, side, size, width, pad_mode)
-    columns = jnp.where(mirror[:, None, None] > 0, columns[:, ::-1], columns)
-    images = jnp.einsum("nyh,nhwc->nywc", rows, images, precision="highest")
-    return jnp.einsum("nxw,nywc->nyxc", columns, images, precision="highest")
+    centres = jnp.arange(size) + 0.5
+    rows = _taps(top, side, centres, height, pad_mode)
+    mirrored = jnp.where(mirror[:, None] > 0, size - centres, centres)
+    columns = _taps(left, side, mirrored, width, pad_mode)
+    # Without the barrier, XLA would work the taps out again for every pixel.
+    rows, columns = jax.lax.optimization_barrier((rows, columns))
+    return jax.lax.platform_dependent(
+        images, rows, columns, tpu=jax.vmap(_multiply), default=jax.vmap(_gather)
+    )
 
 
-def _interpolation(
-    start: jax.Array, side: jax.Array, size: int, extent: int, pad_mode: str
-) -> jax.Array:
-    """[N, size, extent]: how much each pixel of one axis gives to each pixel of the result."""
+class _Taps(NamedTuple):
+    """For each row (or column) of the result, the two that it is a blend of."""
+
+    indices: jax.Array  # int32 [..., 2, size]
+    weights: jax.Array  # float32 [..., 2, size]
+
+
+def _taps(
+    start: jax.Array, side: jax.Array, centres: jax.Array, extent: int, pad_mode: str
+) -> _Taps:
     start, side = start[:, None], side[:, None]
-    position = start + (jnp.arange(size) + 0.5) * (side / size) - 0.5
-    position = jnp.clip(position, jnp.floor(start), jnp.ceil(start + side) - 1)
-    if pad_mode == "reflect":
-        last = extent - 1
-        position = last - abs(position % max(2 * last, 1) - last)
-    return jnp.maximum(0, 1 - abs(position[..., None] - jnp.arange(extent)))
+    size = centres.shape[-1]
+    # XLA multiplies by a rounded 1 / size. In this form, a crop that is not resized stays exact.
+    position = start + (centres - 0.5) + centres * (side - size) / size
+    position = jnp.clip(position, jnp.floor(start), jnp.ceil(start + side) - 1)[:, None]
+    indices = jnp.floor(position).astype(jnp.int32) + jnp.array([[0], [1]])
+    weights = 1 - abs(position - indices)
+    last = extent - 1
+    if pad_mode == "zero":
+        weights *= (indices >= 0) & (indices <= last)
+    return _Taps(last - abs(indices % max(2 * last, 1) - last), weights)
+
+
+def _gather(image: jax.Array, rows: _Taps, columns: _Taps) -> jax.Array:
+    def blend(x: jax.Array, taps: _Taps, axis: int) -> jax.Array:
+        first, second = (jnp.take(x, indices, axis, mode="clip") for indices in taps.indices)
+        weights = jnp.expand_dims(taps.weights, (2 - axis, 3))
+        return first * weights[0] + second * weights[1]
+
+    return blend(blend(image, rows, axis=0), columns, axis=1)
+
+
+def _multiply(image: jax.Array, rows: _Taps, columns: _Taps) -> jax.Array:
+    """`_gather` as two matrix products, since TPUs gather small pieces slowly."""
+
+    def matrix(taps: _Taps, extent: int) -> jax.Array:
+        return (jax.nn.one_hot(taps.indices, extent) * taps.weights[..., None]).sum(axis=0)
+
+    down, across = matrix(rows, image.shape[0]), matrix(columns, image.shape[1])
+    return jnp.einsum("yh,hwc,xw->yxc", down, image, across, precision="highest")
