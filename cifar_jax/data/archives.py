@@ -42,6 +42,11 @@ def members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
 def open_zip(path: Path) -> zipfile.ZipFile:
     with reading(path):
         archive = zipfile.ZipFile(path)
+        # The table of contents has no checksum, and damage to it can rename or swallow a file.
+        for member in archive.infolist():
+            archive.open(member).close()
+            if b"PK\1\2" in member.comment + member.extra:
+                raise ValueError("its table of contents is damaged")
     _check_size(path, sum(member.file_size for member in archive.infolist()))
     return archive
 

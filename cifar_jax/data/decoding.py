@@ -31,7 +31,7 @@ def decode(files: Sequence[ImageFile], image_size: int) -> np.ndarray:
         warnings.filterwarnings("ignore", module="PIL")  # Odd metadata, and large images.
         for row, file in enumerate(files):
             with reading(str(file)):
-                images[row] = _decode(file, image_size)
+                images[row] = np.asarray(_decode(file, image_size))
     return images
 
 

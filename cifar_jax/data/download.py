@@ -35,9 +35,10 @@ def source(name: str) -> Source:
 
 
 def published(name: str) -> Published:
-    tfds = import_tfds()
-    url = tfds.builder(name)._cifar_info.url
-    info = tfds.core.download.checksums.get_all_url_infos()[url]
+    url = import_tfds().builder(name)._cifar_info.url
+    from tensorflow_datasets.core.download import checksums
+
+    info = checksums.get_all_url_infos()[url]
     return Published(url, int(info.size), info.checksum)
 
 
@@ -58,20 +59,21 @@ def _read(name: str, writer: Writer) -> Sequence[str]:
 
 def _fetch(wanted: Published, folder: str, silence_seconds: float) -> Path:
     tfds = import_tfds()
-    download = tfds.core.download
+    from tensorflow_datasets.core.download import checksums, download_manager, downloader
+
     # Left alone, TFDS retries for minutes and waits for a silent server for ever.
-    download.downloader.MAX_RETRIES = _RETRIES
-    download.downloader._open_url = functools.partial(
-        download.downloader._open_url, timeout=silence_seconds
-    )
+    downloader.MAX_RETRIES = _RETRIES
+    downloader._open_url = functools.partial(downloader._open_url, timeout=silence_seconds)
     tfds.display_progress_bar(sys.stderr.isatty())
     logging.disable(logging.WARNING)  # The error below says it all, in a line.
-    info = download.checksums.UrlInfo(size=wanted.size, checksum=wanted.sha256, filename=None)
+    info = checksums.UrlInfo(size=wanted.size, checksum=wanted.sha256, filename=None)
     try:
-        manager = download.DownloadManager(download_dir=folder, url_infos={wanted.url: info})
+        manager = download_manager.DownloadManager(
+            download_dir=folder, url_infos={wanted.url: info}
+        )
         return Path(manager.download(wanted.url))
     except Exception as error:
-        if isinstance(error, download.download_manager.NonMatchingChecksumError):
+        if isinstance(error, download_manager.NonMatchingChecksumError):
             reason = "what arrived has the wrong checksum"
         else:
             reason = " ".join(str(error).split())[:200]

@@ -23,7 +23,7 @@ def recognise(path: Path) -> Source | None:
     splits = {
         split: _classes(folder, groups) for split, (folder, groups) in _splits(path, images).items()
     }
-    names = splits.get("train") or {name for classes in splits.values() for name in classes}
+    names = splits.get("train", {name for classes in splits.values() for name in classes})
     if not names:
         raise UserError(
             f"The images in {path} have no labels. Put each class's images in a folder of its own."

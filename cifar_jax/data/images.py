@@ -76,7 +76,7 @@ def fit_images(images: Any, image_size: int) -> np.ndarray:
 
     fitted = np.empty((len(images), image_size, image_size, 3), np.uint8)
     for row, image in enumerate(images):
-        fitted[row] = fit(flatten(Image.fromarray(image)), image_size)
+        fitted[row] = np.asarray(fit(flatten(Image.fromarray(image)), image_size))
     return fitted
 
 

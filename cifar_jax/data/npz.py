@@ -1,6 +1,7 @@
 """NumPy's .npz files. Images are read a few at a time, and nothing is unpickled."""
 
 import functools
+import logging
 import math
 import zipfile
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from cifar_jax.data.images import CHUNK_BYTES, check_images
 from cifar_jax.data.listing import SPLIT_NAMES, natural_key
 from cifar_jax.data.pickles import as_text
 from cifar_jax.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_CLASSES = 100_000
 _CLASS_KEYS = ("class_names", "classes", "label_names")
@@ -40,7 +43,7 @@ def _read(path: Path, writer: Writer) -> list[str]:
         class_names, labels = _classes(path, _read_class_names(path, archive), labels)
         for split, roles in members.items():
             if split != "train" and (labels[split] == NEGATIVE).all():
-                continue  # An unlabelled test set is no split.
+                continue  # Some sets mark their secret labels this way.
             done = 0
             for images in _read_images(path, archive, roles["images"], len(labels[split])):
                 writer.add(split, images, labels[split][done : done + len(images)])
@@ -68,13 +71,22 @@ def _find_members(path: Path, archive: zipfile.ZipFile) -> dict[str, dict[str, s
             split, role = meaning
             if (other := members.setdefault(split, {}).setdefault(role, name)) != name:
                 raise UserError(f"In {path}, {other} and {name} are both {split} {role}. Keep one.")
+    if list(members.get("test", ())) == ["images"]:
+        del members["test"]  # An unlabelled test set is no split.
     if not members or any(len(roles) < 2 for roles in members.values()):
         keys = ", ".join(name.removesuffix(".npy") for name in names)
         raise UserError(
             f"{path} has the keys [{keys}]. Save images and labels in pairs: x_train and y_train, "
             "and optionally x_val and y_val, x_test and y_test."
         )
+    used = {name for roles in members.values() for name in roles.values()}
+    if unused := [name for name in names if name not in used and not _names_classes(name)]:
+        logger.warning("Not using %s in %s.", ", ".join(unused), path)
     return members
+
+
+def _names_classes(member: str) -> bool:
+    return member.lower().removesuffix(".npy") in _CLASS_KEYS
 
 
 def _read_array(path: Path, archive: zipfile.ZipFile, member: str) -> np.ndarray:
@@ -116,7 +128,7 @@ def _read_labels(path: Path, archive: zipfile.ZipFile, member: str) -> np.ndarra
 
 def _read_class_names(path: Path, archive: zipfile.ZipFile) -> list[str] | None:
     for member in archive.namelist():
-        if member.lower().removesuffix(".npy") in _CLASS_KEYS:
+        if _names_classes(member):
             with archives.reading(f"{member} in {path}"):
                 return [as_text(n) for n in _read_array(path, archive, member).ravel().tolist()]
     return None

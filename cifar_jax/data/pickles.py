@@ -25,8 +25,6 @@ def as_text(value: str | bytes) -> str:
 class _Dtype:
     def __init__(self, code: str | bytes, *_flags: Any):
         self.dtype = np.dtype(as_text(code))
-        if self.dtype.kind not in "iufSU":
-            raise ValueError(f"it holds an array of {self.dtype}")
 
     def __setstate__(self, state: tuple) -> None:
         self.dtype = self.dtype.newbyteorder(as_text(state[1]))  # type: ignore[arg-type]
@@ -38,7 +36,10 @@ class _Array:
 
     def __setstate__(self, state: tuple) -> None:
         _version, shape, dtype, fortran, data = state
-        self.array = _from_buffer(data, dtype, shape, "F" if fortran else "C")
+        if dtype.dtype.hasobject:  # Its items, such as file names, come as a list.
+            self.array = np.array(data)
+        else:
+            self.array = _from_buffer(data, dtype, shape, "F" if fortran else "C")
 
 
 def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple, order: Any) -> np.ndarray:

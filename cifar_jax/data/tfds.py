@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cifar_jax.data.archives import reading
 from cifar_jax.data.cache import Source, Writer
 from cifar_jax.data.images import Encoded, chunk_length, read_images
@@ -43,9 +45,11 @@ def _builder(name: str) -> Any:
     if ":" in name.partition("/")[0].rstrip("0123456789.*").removesuffix(":"):
         raise UserError(f"{PREFIX}{name} is a community set. Use a name from TFDS's own catalogue.")
     tfds = import_tfds()
+    from tensorflow_datasets.core.registered import DatasetNotFoundError
+
     try:
         return tfds.builder(name, try_gcs=False)
-    except tfds.core.registered.DatasetNotFoundError as error:
+    except DatasetNotFoundError as error:
         known = tfds.list_builders(with_community_datasets=False)
         hint = suggest(name, known)
         hint = hint if len(hint) < 100 else "Check the name, and TFDS_DATA_DIR."
@@ -65,7 +69,7 @@ def _keys(name: str, info: Any) -> tuple[str, str]:
     for kind, usual in ((kinds.Image, "image"), (kinds.ClassLabel, "label")):
         found = [key for key, feature in features.items() if isinstance(feature, kind)]
         found = [key for key in (*preferred, usual) if key in found][:1] or found
-        if len(found) != 1 or features[found[0]].np_dtype.__name__.startswith("float"):
+        if len(found) != 1 or not np.issubdtype(features[found[0]].np_dtype, np.integer):
             raise UserError(
                 f"{PREFIX}{name} has no single {usual} among its features "
                 f"({', '.join(features)}). Choose an image-classification set."
@@ -142,8 +146,9 @@ def _labelled_images(
 def _examples(builder: Any, split: str) -> Iterator[Any]:
     """The split's `tf.train.Example` messages."""
     tfds = import_tfds()
-    formats = tfds.core.FileFormat
-    if builder.info.available_file_formats() & formats.with_random_access():
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    if builder.info.available_file_formats() & tfds.core.FileFormat.with_random_access():
         raw = tfds.decode.DeserializeMethod.RAW_BYTES
         source = builder.as_data_source(split, deserialize_method=raw)
         records = (
@@ -155,4 +160,4 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
         tf = _import_tensorflow(f"Reading {builder.name}, which is stored as TFRecords,")
         paths = [str(path) for path in builder.info.splits[split].filepaths]
         records = tf.data.TFRecordDataset(paths).as_numpy_iterator()
-    return map(formats.TFRECORD.deserialize, records)
+    return map(tf_example_pb2.Example.FromString, records)
