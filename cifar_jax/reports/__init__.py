@@ -1,0 +1,1 @@
+"""What people look at: report.html, its figures, and what is refreshed during training."""

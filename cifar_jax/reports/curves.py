@@ -1,0 +1,106 @@
+"""Loss, accuracy and learning rate by epoch, for one run or several."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from cifar_jax.history import Epoch, best_epoch
+from cifar_jax.reports.drawing import colours, drawable, figure_png, styled
+
+TITLES = {
+    "loss": "Loss (cross-entropy)",
+    "accuracy": "Top-1 accuracy",
+    "top5_accuracy": "Top-5 accuracy",
+    "learning_rate": "Learning rate at the epoch's end",
+}
+_BEST: dict[str, Any] = {"marker": "*", "ms": 12, "mec": "black", "mew": 0.6, "ls": ""}
+_WIDTH, _PANELS_HEIGHT, _LEGEND_ROW = 10.0, 6.0, 0.21  # inches
+
+
+class Series(NamedTuple):
+    history: Sequence[Epoch]
+    select: str
+    group: int = 0  # series of one group, such as a run's folds, share a colour
+
+
+@styled()
+def draw_curves(series: Sequence[Series], groups: Sequence[str] = ()) -> bytes:
+    """A PNG. `groups` names the runs of a comparison; one run alone needs no name."""
+    series = [one for one in series if one.history]
+    epochs = [epoch for one in series for epoch in one.history]
+    keys = list(TITLES)
+    if all(epoch["train_top5_accuracy"] == 1 for epoch in epochs):  # five classes or fewer
+        keys.remove("top5_accuracy")
+
+    legend_rows = (len(groups) + 1) // 2
+    height = _PANELS_HEIGHT + _LEGEND_ROW * legend_rows
+    figure = Figure((_WIDTH, height))
+    top = 1 - (0.7 + _LEGEND_ROW * legend_rows) / height
+    grid = figure.add_gridspec(
+        2, 2, left=0.07, right=0.985, bottom=0.48 / height, top=top, hspace=0.36, wspace=0.18
+    )
+    palette = colours(max(len(groups), 2))
+    for place, key in enumerate(keys):
+        axes = figure.add_subplot(grid[place])
+        for one in series:
+            pair = [palette[one.group]] * 2 if groups else palette[1::-1]
+            _plot(axes, one, key, *pair, faint_training=bool(groups))
+        _label(axes, key, max(epoch["epoch"] for epoch in epochs))
+
+    training, validation = ["#555555"] * 2 if groups else palette[1::-1]
+    marks = [Line2D([], [], color=training, ls="--", label="training (augmented, as it learns)")]
+    if any(epoch["val_loss"] is not None for epoch in epochs):
+        best = "" if groups else f": {best_epoch(series[0].history, series[0].select)['epoch']}"
+        marks.append(Line2D([], [], color=validation, label="validation (one view)"))
+        marks.append(Line2D([], [], color=validation, label=f"best epoch{best}", **_BEST))
+    figure.legend(handles=marks, loc="upper center", ncols=3)
+    if groups:
+        names = [
+            Line2D([], [], color=palette[number], lw=3, label=f"{number + 1}. {drawable(name, 64)}")
+            for number, name in enumerate(groups)
+        ]
+        below_marks = (0.5, 1 - 0.24 / height)
+        figure.legend(handles=names, loc="upper center", bbox_to_anchor=below_marks, ncols=2)
+    return figure_png(figure)
+
+
+def _plot(
+    axes: Axes, series: Series, key: str, training: Any, validation: Any, *, faint_training: bool
+) -> None:
+    history = series.history
+
+    def line(name: str, **style: Any) -> None:
+        dots = "o" if len(history) <= 12 else None  # one epoch alone makes no line
+        values = [epoch[name] for epoch in history]
+        axes.plot([epoch["epoch"] for epoch in history], values, marker=dots, ms=3, **style)
+
+    if key == "learning_rate":
+        line(key, color=validation if faint_training else "#555555")
+        return
+    validated = history[-1]["val_loss"] is not None
+    alpha = 0.45 if faint_training and validated else 1
+    line(f"train_{key}", color=training, ls="--", lw=1.2, alpha=alpha)
+    if validated:
+        line(f"val_{key}", color=validation)
+        best = best_epoch(history, series.select)
+        axes.plot(best["epoch"], best[f"val_{key}"], color=validation, zorder=3, **_BEST)
+
+
+def _label(axes: Axes, key: str, last_epoch: int) -> None:
+    axes.set(title=TITLES[key], xlabel="epoch")
+    axes.grid()
+    margin = max(0.03 * last_epoch, 0.3)
+    axes.set_xlim(1 - margin, last_epoch + margin)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    bottom, top = axes.get_ylim()
+    if "accuracy" in key:
+        axes.set_ylim(max(bottom, 0), min(top, 1 + 0.04 * (1 - bottom)))
+        axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
+    else:
+        axes.set_ylim(0 if key == "learning_rate" else max(bottom, 0), top)
+        axes.yaxis.set_major_formatter("{x:.4g}")

@@ -1,0 +1,73 @@
+"""One self-contained HTML page, with a copy of each of its figures in a folder."""
+
+import base64
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from cifar_jax.errors import UserError
+from cifar_jax.files import atomic
+
+_OUR_FIGURES = re.compile(r"(confusion|tsne|mistake|occlusion|inputs)-[a-z0-9-]+\.png")
+
+
+@dataclasses.dataclass
+class Document:
+    path: Path
+    figure_folder: Path
+    figures: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def at(cls, output: Path) -> "Document":
+        """A page outside a run folder, with its figures in a folder named after it."""
+        if output.is_dir():
+            raise UserError(f"{output} is a folder. Name a file, such as {output / 'page.html'}.")
+        return cls(output, output.with_name(f"{output.stem}_figures"))
+
+    def add(self, name: str, png: bytes) -> str:
+        """Keep a figure, and return the address under which the page holds it."""
+        self.figures[f"{name}.png"] = png
+        return "data:image/png;base64," + base64.b64encode(png).decode()
+
+    def write(self, template: str, **content: Any) -> None:
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        environment.filters.update(percent=percent, number=number, duration=duration)
+        page = environment.get_template(template).render(content)
+        files = {self.figure_folder / name: png for name, png in self.figures.items()}
+        files[self.path] = page.encode(errors="replace")  # a file's name may not be Unicode
+        for path, data in files.items():
+            with atomic(path) as draft:
+                draft.write_bytes(data)
+
+    def remove_stale_figures(self) -> None:
+        """Those of an earlier report may show other weights. The user's own files stay."""
+        for path in self.figure_folder.glob("*.png"):
+            if _OUR_FIGURES.fullmatch(path.name) and path.name not in self.figures:
+                path.unlink()
+
+
+MISSING = "\N{EN DASH}"
+
+
+def percent(value: float | None, digits: int = 2) -> str:
+    return MISSING if value is None else f"{value:.{digits}%}"
+
+
+def number(value: float | None) -> str:
+    return MISSING if value is None else f"{round(value, 1):,}".removesuffix(".0")
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    unit, length = ("s", 1) if seconds < 120 else ("min", 60) if seconds < 7200 else ("h", 3600)
+    return f"{seconds / length:.1f} {unit}"
