@@ -30,7 +30,7 @@ def mix(
         alpha: Each image's share of its partner is drawn from Beta(alpha, alpha).
         cut: False blends the two (mixup; Zhang et al., 2017). True pastes in a box of the
             partner (CutMix; Yun et al., 2019). May be traced.
-        mask: bool [N], true for the real rows, which come first. Padding is never a partner.
+        mask: bool [N], true for the real rows, which come first. They never mix with padding.
     """
     count, height, width, _ = images.shape
     share_key, box_key = jax.random.split(key)
@@ -43,13 +43,14 @@ def mix(
 
     pixel_share = jnp.where(cut, box, share[:, None, None, None])
     target_share = pixel_share.mean(axis=(1, 2))  # a box may stick out of the image
-    real = count if mask is None else jnp.maximum(mask.sum(), 1)
-    partner = (jnp.arange(count) + 1) % real
-    images = jax.lax.optimization_barrier(images)  # or XLA would augment each image twice
-    return (
-        (1 - pixel_share) * images + pixel_share * images[partner],
-        (1 - target_share) * targets + target_share * targets[partner],
-    )
+    last = jnp.arange(1, count + 1) == (count if mask is None else mask.sum())
+
+    def blend(x: jax.Array, share: jax.Array) -> jax.Array:
+        # Rolling is several times faster here than indexing by a permutation.
+        partners = jnp.where(last.reshape(-1, *[1] * (x.ndim - 1)), x[0], jnp.roll(x, -1, axis=0))
+        return (1 - share) * x + share * partners
+
+    return blend(images, pixel_share), blend(targets, target_share)
 
 
 def _span(start: jax.Array, length: ArrayLike, extent: int, *, axis: int) -> jax.Array:

@@ -78,8 +78,6 @@ def take_windows(
     rows = _taps(top, side, centres, height, pad_mode)
     mirrored = jnp.where(mirror[:, None] > 0, size - centres, centres)
     columns = _taps(left, side, mirrored, width, pad_mode)
-    # Without the barrier, XLA would work the taps out again for every pixel.
-    rows, columns = jax.lax.optimization_barrier((rows, columns))
     return jax.lax.platform_dependent(
         images, rows, columns, tpu=jax.vmap(_multiply), default=jax.vmap(_gather)
     )
