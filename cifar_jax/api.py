@@ -1,32 +1,28 @@
 """`train`: one run, or its folds and seeds, from a config to a summary and a report."""
 
 import contextlib
+import functools
 import logging
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
-from cifar_jax import console, parallel
-from cifar_jax.checkpoints import Checkpoints, Progress
-from cifar_jax.config import input_size, resolve
+from cifar_jax import console, parallel, summaries
+from cifar_jax.checkpoints import Checkpoints
+from cifar_jax.config import resolve
 from cifar_jax.errors import UserError
-from cifar_jax.evaluation import evaluate
-from cifar_jax.history import Listener, best_epoch
+from cifar_jax.history import Listener
 from cifar_jax.inference import Run, load
 from cifar_jax.parallel import Devices
 from cifar_jax.recipes import anchor_paths
+from cifar_jax.reports.live import CurvesListener, TensorBoardListener
 from cifar_jax.runs import RunFolder
 from cifar_jax.training.loop import Trainer
-from cifar_jax.training.setup import Plan, load_parent, make_plan, variable_shapes
+from cifar_jax.training.setup import Plan, load_parent, make_plan
 
 logger = logging.getLogger(__name__)
-
-GROUP_SCORES = ("val_accuracy", "test_accuracy", "test_accuracy_plain", "train_seconds")
 
 
 def train(config: ConfigDict, workdir: str | Path, *, overwrite: bool = False) -> Run:
@@ -60,20 +56,28 @@ def _train(config: ConfigDict, folder: RunFolder, devices: Devices, overwrite: b
 
         parallel.on_first_host(claim)
         if members:
-            runs = [
-                _train(c, RunFolder(folder.path / n), devices, False) for n, c in members.items()
-            ]
-            run = load(folder.path, model=config.model.name)
-            summary = _group_summary(config, dict(zip(members, runs, strict=True)), run)
+            for name, member in members.items():
+                _train(member, RunFolder(folder.path / name), devices, overwrite=False)
+            summarise = functools.partial(summaries.of_group, config, list(members))
         else:
             _announce(plan, folder)
             with _listeners(config, folder) as listeners:
                 progress = Trainer(plan, folder, parent, listeners).run()
-            run = load(folder.path, model=config.model.name)
-            summary = folder.summary()
-            if summary.get("step") != progress.step:
-                summary = _summary(plan, progress, run)
-        parallel.on_first_host(lambda: _conclude(config, folder, run, summary))
+            summarise = functools.partial(summaries.of_run, plan, progress)
+        parallel.sum_over_hosts(0)  # the first host has finished saving
+        run = load(folder.path, model=config.model.name)
+
+        def conclude() -> None:
+            evaluation = None
+            if members or not folder.summary():
+                summary, evaluation = summarise(run)
+                folder.write_summary(summary)
+            if config.log.report and (members or not (folder.path / "report.html").exists()):
+                from cifar_jax.reports.page import write_report
+
+                logger.info("Report: %s", write_report(run, full=False, evaluation=evaluation))
+
+        parallel.on_first_host(conclude)
     return run
 
 
@@ -103,7 +107,7 @@ def _announce(plan: Plan, folder: RunFolder) -> None:
         side,
         side,
     )
-    logger.info("Model: %s, %s parameters", config.model.name, f"{_parameters(plan):,}")
+    logger.info("Model: %s, %s parameters", config.model.name, f"{plan.parameters:,}")
     logger.info(
         "Run: %s, up to %s steps of %d images",
         folder.path,
@@ -112,68 +116,20 @@ def _announce(plan: Plan, folder: RunFolder) -> None:
     )
 
 
-def _parameters(plan: Plan) -> int:
-    shapes = variable_shapes(plan.method.model, input_size(plan.config))
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(shapes["params"]))
-
-
 @contextlib.contextmanager
 def _listeners(config: ConfigDict, folder: RunFolder) -> Iterator[list[Listener]]:
     listeners: list[Listener] = []
     if parallel.host_index() == 0:
         listeners.append(console.TrainingDisplay())
+        if config.log.tensorboard:
+            listeners.append(TensorBoardListener(folder.path))
+        if config.log.report:
+            listeners.append(CurvesListener(folder.path))
     try:
         yield listeners
     finally:
         for listener in listeners:
             listener.close()
-
-
-def _summary(plan: Plan, progress: Progress, run: Run) -> dict[str, Any]:
-    """The test set is scored here, after every choice has been made."""
-    config, test = plan.config, plan.data.test
-    best = best_epoch(progress.scored, config.train.select) if progress.scored else {}
-    viewed = plain = {}
-    if test is not None:
-        viewed = plain = run.members[0].score(test)
-        if config.predict.views != "plain":
-            plain = run.members[0].score(test, views="plain")
-    return {
-        "best_epoch": best.get("epoch"),
-        "val_accuracy": best.get("val_accuracy"),
-        "test_accuracy": viewed.get("accuracy"),
-        "test_accuracy_plain": plain.get("accuracy"),
-        "test_top5_accuracy": viewed.get("top5_accuracy"),
-        "train_seconds": progress.train_seconds,
-        "compile_seconds": progress.compile_seconds,
-        "epochs": len(progress.history),
-        "step": progress.step,
-        "parameters": _parameters(plan),
-        "devices": str(plan.method.devices),
-        "precision": np.dtype(plan.method.model.dtype).name,
-    }
-
-
-def _group_summary(config: ConfigDict, runs: dict[str, Run], ensemble: Run) -> dict[str, Any]:
-    """Each score's mean over the members, with its standard deviation and standard error."""
-    members = {name: run.summary for name, run in runs.items()}
-    summary: dict[str, Any] = {}
-    for score in GROUP_SCORES:
-        values = [member[score] for member in members.values()]
-        summary[score] = None
-        if None not in values:
-            deviation = float(np.std(values, ddof=1))
-            summary[score] = float(np.mean(values))
-            summary[f"{score}_std"] = deviation
-            summary[f"{score}_sem"] = deviation / math.sqrt(len(values))
-    if config.seeds == 1:
-        summary["out_of_fold_accuracy"] = evaluate(ensemble, split="val").scores["accuracy"]
-    summary["compile_seconds"] = sum(member["compile_seconds"] for member in members.values())
-    return {**summary, "members": members}
-
-
-def _conclude(config: ConfigDict, folder: RunFolder, run: Run, summary: dict[str, Any]) -> None:
-    folder.write_summary(summary)
 
 
 @contextlib.contextmanager

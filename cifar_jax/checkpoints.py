@@ -113,10 +113,14 @@ class Checkpoints:
         return self._newest_sound(self.steps(), read) if self.steps() else None
 
     def discard_after(self, step: int) -> None:
-        """Clear away damaged checkpoints, and what an interrupted save left behind."""
-        later = [self.folder / str(other) for other in self.steps() if other > step]
-        for path in [*later, *self.folder.glob(".*")]:
-            shutil.rmtree(path, ignore_errors=True)
+        """Clear the way for training to go on from `step`."""
+        for leftover in self.folder.glob(".*"):  # of an interrupted save
+            shutil.rmtree(leftover, ignore_errors=True)
+        for later in (other for other in self.steps() if other > step):
+            # Kept, since a fault of the moment looks like damage too.
+            aside = self.folder / f"set-aside-{later}"
+            shutil.rmtree(aside, ignore_errors=True)
+            (self.folder / str(later)).rename(aside)
 
     def _newest_sound(self, steps: list[int], read: Callable[[int], Any]) -> Any:
         for step in reversed(steps):

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import sys
@@ -45,8 +46,8 @@ def _fail(message: str, status: int) -> NoReturn:
 
 
 def _train(args: argparse.Namespace) -> None:
-    config = recipes.get_config(args.config)
-    recipe = resolve(config)
+    recipe = recipes.get_config(args.config)
+    config = copy.deepcopy(recipe)
     recipes.override(config, args.overrides)
     config = resolve(config)
     if ":" not in config.model.name and config.model.name not in list_models():
@@ -91,6 +92,27 @@ def _predict(args: argparse.Namespace) -> None:
     chunks = metered(run.predict_files(paths), len(paths))
     with _output(args.output) as out:
         write_predictions(out, paths, chunks, run.class_names, layout=args.format, top=args.top)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from cifar_jax.reports.page import write_report
+
+    options = {"data": args.data, "occlusion": args.occlusion, "output": args.output}
+    print(write_report(_load(args), full=True, **options))
+
+
+def _export(args: argparse.Namespace) -> None:
+    from cifar_jax.export import export
+
+    export(_load(args), args.output, format=args.format)
+    print(args.output)
+
+
+def _occlude(args: argparse.Namespace) -> None:
+    from cifar_jax.occlusion import write_sets
+
+    options = {"data": args.data, "images": args.images, "limit": args.limit}
+    _print_scores(write_sets(_load(args), args.output, **options))
 
 
 def _list(args: argparse.Namespace) -> None:
@@ -146,4 +168,12 @@ def _print_scores(scores: dict[str, Any]) -> None:
         print(f"{name:21} {text}")
 
 
-COMMANDS = {"train": _train, "evaluate": _evaluate, "predict": _predict, "list": _list}
+COMMANDS = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "report": _report,
+    "export": _export,
+    "occlude": _occlude,
+    "list": _list,
+}

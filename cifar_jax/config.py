@@ -171,6 +171,9 @@ class SuitableRate(FieldReference):
         chosen = super().get()
         return self.rates.get(self.name.get()) if chosen is None else chosen
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)  # in copies and pickles, the base class restores only its own
+
 
 def defaults() -> ConfigDict:
     """A config in which a mistyped key is an error. Only `model` takes new keys: its options."""
@@ -217,6 +220,7 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
         kinds = (int, float) if setting.kind is float else (setting.kind,)
         try:
             sound = isinstance(value, kinds) and setting.allowed(value)
+            sound &= isinstance(value, bool) == (setting.kind is bool)  # to Python, True is an int
         except TypeError:  # such as text inside a list of numbers
             sound = False
         if not sound and not (value is None and setting.default is None):

@@ -35,16 +35,24 @@ def evaluate(run: Run, data: str | None = None, split: str | None = None) -> Eva
     On the validation split, each image of a k-fold run is scored by the fold that held it out.
     """
     name = split or default_split(run, data)
-    probabilities: list[np.ndarray] = []
-    names, labels = [], []
-    for group in _by_held_out_images(run, data) if name == "val" else [run]:
-        sized = {size: load_split(group, name, data, size) for size in group.image_sizes}
-        first = sized[group.image_sizes[0]]
-        columns = [group.class_names.index(class_name) for class_name in run.class_names]
-        probabilities += (p[:, columns] for p in metered(group.predict_splits(sized), len(first)))
-        names += first.names()
-        labels.append(match_classes(first, group.class_names, run.class_names).labels)
-    return Evaluation(name, names, np.concatenate(labels), np.concatenate(probabilities))
+    groups = _by_held_out_images(run, data) if name == "val" else [run]
+    parts = [
+        evaluate_split(group, name, *(load_split(group, name, data, s) for s in group.image_sizes))
+        for group in groups
+    ]
+    return Evaluation(
+        name,
+        [image for part in parts for image in part.names],
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.probabilities for part in parts]),
+    )
+
+
+def evaluate_split(run: Run, name: str, *sized: Split) -> Evaluation:
+    """Score images that are at hand: one split, loaded at each of the run's image sizes."""
+    chunks = run.predict_splits({split.image_size: split for split in sized})
+    probabilities = np.concatenate(list(metered(chunks, len(sized[0]))))
+    return Evaluation(name, sized[0].names(), sized[0].labels, probabilities)
 
 
 def default_split(run: Run, data: str | None = None) -> str:
@@ -101,12 +109,17 @@ def _is_own(run: Run, data: str | None) -> bool:
 
 def _by_held_out_images(run: Run, data: str | None) -> list[Run]:
     """Sub-ensembles that share a validation set, so no net is scored on its training images."""
-    if not _is_own(run, data):
+    if len(run.members) == 1 or not _is_own(run, data):
         return [run]
     groups = defaultdict(list)
     for folder, member in zip(run.member_folders, run.members, strict=True):
         alone = Run((folder,), (folder,), (member,))
-        held_out = load_split(alone, "val", data)
+        if not _is_own(alone, data or run.config.data.source):
+            raise UserError(
+                f"{folder.path} was trained on other data than {run.member_folders[0].path}, so "
+                "they share no validation set. Use --split=test."
+            )
+        held_out = load_split(alone, "val", data or run.config.data.source)
         groups[held_out.rows.tobytes()].append((folder, member))
     rows = np.frombuffer(b"".join(groups), np.int64)
     if len(np.unique(rows)) < len(rows):

@@ -75,15 +75,17 @@ def create_optimizer(
     trace = optax.identity()
     if name in ("momentum", "nesterov", "rmsprop") and momentum:
         trace = optax.trace(momentum, nesterov=name == "nesterov")
-    decay = optax.add_decayed_weights(weight_decay, mask) if weight_decay else optax.identity()
     descend = optax.scale_by_learning_rate(rate)
-    if rate_in_momentum and weight_decay:
-        rate_in_momentum = False  # the decay would pile up in the momentum
+
+    def shrinkage(step: jax.Array) -> jax.Array:
+        return -weight_decay * (rate(step) if callable(rate) else rate)
+
     return optax.chain(
         optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
         optax.add_decayed_weights(l2, mask) if l2 else optax.identity(),
         direction,
-        *((descend, trace) if rate_in_momentum else (trace, decay, descend)),
+        *((descend, trace) if rate_in_momentum else (trace, descend)),
+        optax.add_decayed_weights(shrinkage, mask) if weight_decay else optax.identity(),
         _renormalize(head) if name == "muon" and muon_renormalize else optax.identity(),
     )
 

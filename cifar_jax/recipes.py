@@ -114,7 +114,7 @@ def _parse(text: str, kind: type | None) -> Any:
         return _WORDS[text.lower()]
     try:
         value = ast.literal_eval(text or "()")
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text
     if kind is bool and value in (0, 1):
         return bool(value)
@@ -136,13 +136,16 @@ def anchor_paths(config: ConfigDict) -> None:
 def default_workdir(config: ConfigDict, recipe: ConfigDict) -> Path:
     """`runs/<recipe>`, marked with whatever `config` changes, so that runs never collide."""
     original = flatten(recipe)
+    recipe_rates = recipe.optimizer.get_ref("learning_rate").rates
     changes = {
         key: value
         for key, value in flatten(config).items()
         if value != original.get(key) and not key.startswith("log.")
     }
+    if config.optimizer.learning_rate == recipe_rates.get(config.optimizer.name):
+        changes.pop("optimizer.learning_rate", None)  # it follows from the name
     marks, abridged = [], False
-    for key, value in changes.items():
+    for key, value in sorted(changes.items(), key=lambda item: item[0].rpartition(".")[2]):
         group, _, name = key.rpartition(".")
         text = f"{value:g}" if isinstance(value, float) else str(value)
         if key in PATH_KEYS:

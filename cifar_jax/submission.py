@@ -21,6 +21,8 @@ def write_predictions(
 ) -> None:
     """One line for each path, from probabilities that arrive in chunks of [n, C]."""
     top = min(top or (5 if layout.startswith("miniplaces") else 1), len(class_names))
+    if layout == "miniplaces-names":  # the last part of a category such as bakery/shop
+        class_names = [name.rpartition("/")[2] for name in class_names]
     labels = [as_text(name) for name in class_names]
     writer = csv.writer(out, lineterminator="\n")
     if layout == "csv":

@@ -16,3 +16,36 @@ def real_data():
     if "CIFAR_JAX_TEST_DATA" not in os.environ:
         pytest.skip("CIFAR_JAX_TEST_DATA is not set")
     return Path(os.environ["CIFAR_JAX_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run, shared by all tests: copy its folder before changing it."""
+    from tiny import tiny_config
+
+    import cifar_jax
+
+    return cifar_jax.train(tiny_config(), tmp_path_factory.mktemp("tiny") / "run")
+
+
+@pytest.fixture(scope="session")
+def digits():
+    from cifar_jax.data import load_dataset
+
+    return load_dataset("digits", 8)
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process: returns its exit status, output and errors."""
+    from cifar_jax.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            return stop.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    return run

@@ -23,7 +23,7 @@ from cifar_jax.training.batches import Order
 from cifar_jax.training.keys import Stream, stream_key
 from cifar_jax.training.step import Method, TrainState, first_state
 from cifar_jax.transforms.augment import Augmentation
-from cifar_jax.transforms.preprocess import Preprocess, fit_preprocess
+from cifar_jax.transforms.preprocess import Preprocess, check_zca_size, fit_preprocess
 from cifar_jax.transforms.views import view_set
 
 MOST_FITTED_EXAMPLES = 200_000  # over 100 for each feature of a 24x24 ZCA
@@ -43,6 +43,11 @@ class Plan:
     @property
     def total_steps(self) -> int:
         return math.ceil(round(self.config.train.epochs * self.order.steps, 6))
+
+    @property
+    def parameters(self) -> int:
+        shapes = variable_shapes(self.method.model, input_size(self.config))
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
 
     @property
     def parts(self) -> int:
@@ -80,7 +85,8 @@ def make_plan(config: ConfigDict, devices: Devices) -> Plan:
         config.data.extra_slots,
         config.data.noise_slots,
     )
-    _windows(config, config.predict.views)  # refused now rather than after training
+    if config.preprocess.zca:
+        check_zca_size(input_size(config), input_size(config))
     model = build_model(config, len(data.class_names), devices.dtype(config.precision))
     optimizer = config.optimizer.to_dict()
     del optimizer["learning_rate"]

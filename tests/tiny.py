@@ -1,0 +1,80 @@
+"""A run small enough to train in tests, and ways to launch and compare runs."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import cifar_jax
+from cifar_jax.config import assign
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "devices": 2,
+    "precision": "float32",
+    "data.limit": 256,
+    "model.width": 0.125,
+    "model.dropout": 0.1,
+    "train.epochs": 3,
+    "train.batch_size": 32,
+    "train.select": "accuracy",
+    "optimizer.learning_rate": 0.01,
+    "log.report": False,
+    "log.tensorboard": False,
+}
+
+
+def tiny_config(changes=None):
+    """8 steps an epoch, with augmentation, dropout and BatchNorm, on two devices."""
+    config = cifar_jax.get_config("digits")
+    for key, value in {**TINY, **(changes or {})}.items():
+        assign(config, key, value)
+    return config
+
+
+def tiny_flags(workdir, changes=None):
+    settings = {**TINY, **(changes or {})}
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    return ["--config=digits", f"--workdir={workdir}", *flags]
+
+
+def start(*arguments, env=None, **options):
+    """launch.py in a new process, with input closed and output piped."""
+    return subprocess.Popen(
+        [sys.executable, ROOT / "launch.py", *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **(env or {})},
+        **options,
+    )
+
+
+def finish(process):
+    try:
+        out, err = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def launch(*arguments, **options):
+    return finish(start(*arguments, **options))
+
+
+def weights(folder, checkpoint="latest"):
+    return cifar_jax.load(folder, checkpoint=checkpoint).variables
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance), first, second
+    )
+
+
+def untimed(history):
+    return [{k: v for k, v in epoch.items() if k != "images_per_second"} for epoch in history]
