@@ -101,7 +101,7 @@ SETTINGS = {
     "augment.flip_vertical": _switch(),
     "augment.rotate": _switch(),
     "augment.zoom": _share(1.0),
-    "augment.hue": _fraction(0.0),
+    "augment.hue": Setting(0.0, float, lambda x: 0 <= x <= 0.5, "Use 0 to 0.5 of a turn."),
     "augment.saturation": _factors(),
     "augment.brightness": _fraction(0.0),
     "augment.contrast": _factors(),
