@@ -1,5 +1,6 @@
 """Loss, accuracy and learning rate by epoch, for one run or several."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ TITLES = {
     "learning_rate": "Learning rate at the epoch's end",
 }
 _BEST: dict[str, Any] = {"marker": "*", "ms": 12, "mec": "black", "mew": 0.6, "ls": ""}
+_ROUND: dict[str, Any] = {"steps": [1, 2, 5, 10]}
 _WIDTH, _PANELS_HEIGHT, _LEGEND_ROW = 10.0, 6.0, 0.21  # inches
+_LEGEND_LETTERS = 130  # across the figure
 
 
 class Series(NamedTuple):
@@ -36,7 +39,9 @@ def draw_curves(series: Sequence[Series], groups: Sequence[str] = ()) -> bytes:
     if all(epoch["train_top5_accuracy"] == 1 for epoch in epochs):  # five classes or fewer
         keys.remove("top5_accuracy")
 
-    legend_rows = (len(groups) + 1) // 2
+    names = [f"{number}. {drawable(name, 64)}" for number, name in enumerate(groups, start=1)]
+    legend_columns = max(_LEGEND_LETTERS // (max(map(len, names), default=0) + 9), 2)
+    legend_rows = math.ceil(len(names) / legend_columns)
     height = _PANELS_HEIGHT + _LEGEND_ROW * legend_rows
     figure = Figure((_WIDTH, height))
     top = 1 - (0.7 + _LEGEND_ROW * legend_rows) / height
@@ -59,12 +64,11 @@ def draw_curves(series: Sequence[Series], groups: Sequence[str] = ()) -> bytes:
         marks.append(Line2D([], [], color=validation, label=f"best epoch{best}", **_BEST))
     figure.legend(handles=marks, loc="upper center", ncols=3)
     if groups:
-        names = [
-            Line2D([], [], color=palette[number], lw=3, label=f"{number + 1}. {drawable(name, 64)}")
-            for number, name in enumerate(groups)
-        ]
+        swatches = [Line2D([], [], color=colour, lw=3) for colour in palette[: len(names)]]
         below_marks = (0.5, 1 - 0.24 / height)
-        figure.legend(handles=names, loc="upper center", bbox_to_anchor=below_marks, ncols=2)
+        figure.legend(
+            swatches, names, loc="upper center", bbox_to_anchor=below_marks, ncols=legend_columns
+        )
     return figure_png(figure)
 
 
@@ -95,8 +99,8 @@ def _label(axes: Axes, key: str, last_epoch: int) -> None:
     axes.grid()
     margin = max(0.03 * last_epoch, 0.3)
     axes.set_xlim(1 - margin, last_epoch + margin)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(7, integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(8, **_ROUND, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, **_ROUND))
     bottom, top = axes.get_ylim()
     if "accuracy" in key:
         axes.set_ylim(max(bottom, 0), min(top, 1 + 0.04 * (1 - bottom)))

@@ -15,14 +15,16 @@ def embed(features: np.ndarray) -> np.ndarray:
     """[N, F] to points [N, 2] within the unit square."""
     from sklearn.decomposition import PCA
     from sklearn.manifold import TSNE
+    from threadpoolctl import threadpool_limits
 
     count = len(features)
     if not np.ptp(features, axis=0).any():  # a dead net gives every image the same features
         return np.full((count, 2), 0.5)
-    reduced = PCA(min(COMPONENTS, *features.shape), random_state=0).fit_transform(features)
-    start = "pca" if reduced.shape[1] > 1 else "random"
+    pca = PCA(min(COMPONENTS, *features.shape), random_state=0)
+    start = "pca" if features.shape[1] > 1 else "random"
     tsne = TSNE(perplexity=min(30, (count - 1) / 3), init=start, max_iter=500, random_state=0)
-    points = tsne.fit_transform(reduced)
+    with threadpool_limits(1):  # beside a training run, threads only spin waiting for each other
+        points = tsne.fit_transform(pca.fit_transform(features))
     return (points - points.min(0)) / np.maximum(np.ptp(points, axis=0), 1e-12)
 
 
@@ -35,9 +37,11 @@ def draw_embedding(
     side, font = (4.2, 9) if len(classes) <= 20 else (10.0, 8)
     figure = Figure((side, side))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(-0.04, 1.04), ylim=(-0.04, 1.04), title=title)
-    axes.set_axis_off()
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color="#cccccc")
     palette = np.array(colours(len(classes)))
-    axes.scatter(*points.T, c=palette[members], s=2.2 * side, alpha=0.75, linewidths=0)
+    x, y = points.T
+    axes.scatter(x, y, c=palette[members], s=2.2 * side, alpha=0.75, linewidths=0)
 
     texts = [names[number] for number in classes]
     letter = font / 72 / side * 1.08

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 MOST_MISTAKES = 21
-MOST_OCCLUDED = 10
+MOST_OCCLUDED = 9
 MOST_IMAGES_PER_EPOCH = 2000
 MOST_EMBEDDED = 1000
 
