@@ -19,7 +19,7 @@ TASKS = ("train", "predict1", "predict")
 
 
 class Family(NamedTuple):
-    recipe: str  # {platform} is cpu or gpu
+    recipe: str
     cpu_batch: int | None = None  # where the recipe's own batch takes a CPU many seconds
     large_batch: tuple[int, int] = (128, 4096)  # of prediction, on a CPU and on a GPU
     places: bool = False  # takes MiniPlaces' images rather than CIFAR's
@@ -35,7 +35,7 @@ FAMILIES = {
     "periscope_smarter": Family("periscope:smarter", 32, (32, 512), places=True),
     "resnet18": Family("resnet18"),
     "wrn": Family("wrn", 16, (64, 2048)),
-    "sprint": Family("fast94:{platform}", large_batch=(256, 4096)),
+    "sprint": Family("fast94", large_batch=(256, 4096)),
 }
 
 
@@ -63,7 +63,7 @@ def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
     changes = {"data.source": str(source), "precision": args.precision}
     if batch := args.batch or (on_cpu and family.cpu_batch):
         changes["train.batch_size"] = batch
-    training = ours.Training(family.recipe.format(platform="cpu" if on_cpu else "gpu"), changes)
+    training = ours.Training(family.recipe, changes)
 
     config, classes = training.config, len(training.plan.data.class_names)
     size = input_size(config)
@@ -89,8 +89,8 @@ def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
     counts = {"predict1": 1, "predict": args.batch or family.large_batch[not on_cpu]}
     counts = {task: count for task, count in counts.items() if task in args.tasks}
     if counts:
-        run = training.run()
-        twins = {m: torch_steps.predictor(net, m, training.preprocess, size) for m in modes}
+        run, plain = training.run(), training.views("plain")
+        twins = {m: torch_steps.predictor(net, m, training.preprocess, plain, size) for m in modes}
     for count in counts.values():
         pixels = training.images.take(np.arange(count) % len(training.images))
         sides = {own: repeated(functools.partial(run.predict, pixels))}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from cifar_jax.training import setup
 from cifar_jax.training.batches import Feed
 from cifar_jax.training.loop import steps_per_dispatch
 from cifar_jax.training.step import compile_steps
+from cifar_jax.transforms.views import ViewSet, view_set
 
 # Steps cost the same at any rate, and at this one no net diverges while it is timed.
 RATE = 1e-4
@@ -29,11 +31,17 @@ def one_device() -> Devices:
     return Devices.select(1)
 
 
+def suited(recipe: str) -> str:
+    """`fast94` stands for the variant that suits this machine."""
+    variant = "cpu" if one_device().platform == "cpu" else "gpu"
+    return f"fast94:{variant}" if recipe == "fast94" else recipe
+
+
 class Training:
     """A recipe at its first step, with `changes` to its settings under dotted keys."""
 
     def __init__(self, recipe: str, changes: Mapping[str, Any]) -> None:
-        config = recipes.get_config(recipe)
+        config = recipes.get_config(suited(recipe))
         for key, value in changes.items():
             assign(config, key, value)
         self.config, self.devices = resolve(config), one_device()
@@ -47,7 +55,7 @@ class Training:
         self.preprocess = setup.fit_preprocessing(dataclasses.replace(plan, data=few), None)
         sample = setup.sample_inputs(plan, self.preprocess)
         self.state = self.devices.replicate(setup.initial_state(plan, sample, None))
-        self._preprocess = self.devices.replicate(self.preprocess)
+        self.replicated_preprocess = self.devices.replicate(self.preprocess)
         self._order = plan.order.epoch(0)
         self._step = 0
 
@@ -58,6 +66,11 @@ class Training:
     @property
     def precision(self) -> str:
         return np.dtype(self.plan.method.model.dtype).name
+
+    def steps_by_size(self) -> Counter[int]:
+        """How many of the whole run's steps take inputs of each side."""
+        sizes, total = self.plan.sizes, self.plan.total_steps
+        return Counter(sizes[step * len(sizes) // total] for step in range(total))
 
     def feed(self, kind: str | None = None) -> Feed:
         kind = kind or self.config.train.feed
@@ -79,7 +92,7 @@ class Training:
                 self.state, sums, _ = steps(
                     (self.next_batches(feed), votes),
                     self.state,
-                    self._preprocess,
+                    self.replicated_preprocess,
                     np.int32(0),
                     np.int32(0),
                     rates,
@@ -93,6 +106,9 @@ class Training:
     def variables(self) -> dict[str, Any]:
         """A copy: steps reuse the state's memory."""
         return jax.tree.map(np.array, {"params": self.state.params, **self.state.model_state})
+
+    def views(self, name: str) -> ViewSet:
+        return view_set(name, image_size=self.images.image_size, crop=self.config.augment.crop)
 
     def run(self, views: str = "plain") -> Run:
         """What `cifar_jax.load` would give, with every image seen through all of `views`."""

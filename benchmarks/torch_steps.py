@@ -16,6 +16,7 @@ from benchmarks.timing import Work
 from cifar_jax.errors import UserError
 from cifar_jax.optim import NEWTON_SCHULZ
 from cifar_jax.transforms.preprocess import Preprocess
+from cifar_jax.transforms.views import ViewSet
 
 
 class Mode(NamedTuple):
@@ -170,24 +171,38 @@ class Muon:
 
 
 def predictor(
-    net: nn.Module, mode: Mode, fitted: Preprocess, size: int
+    net: nn.Module, mode: Mode, fitted: Preprocess, views: ViewSet, size: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """uint8 [N, S, S, 3] to probabilities, with BatchNorm folded and the weights cast once."""
     net = mode.place(_folded(copy.deepcopy(net).eval())).to(mode.dtype)
     preprocess = preprocessor(fitted, mode.device)
+    weighted = list(zip(views.windows.tolist(), views.weights.tolist(), strict=True))
 
     @mode.compile
-    def forward(pixels: torch.Tensor) -> torch.Tensor:
-        edge = (pixels.shape[1] - size) // 2
-        images = preprocess(pixels[:, edge : edge + size, edge : edge + size] / 255)
-        images = images.permute(0, 3, 1, 2).to(mode.dtype).contiguous(memory_format=mode.layout)
-        return net(images).float().softmax(1)
+    def forward(pixels: torch.Tensor) -> Any:
+        images, total = pixels.permute(0, 3, 1, 2) / 255, 0.0
+        for window, weight in weighted:
+            x = preprocess(take_window(images, window, size).permute(0, 2, 3, 1))
+            x = x.permute(0, 3, 1, 2).to(mode.dtype).contiguous(memory_format=mode.layout)
+            total = total + weight * net(x).float().softmax(1)
+        return total
 
     @torch.inference_mode()
     def predict(pixels: np.ndarray) -> np.ndarray:
         return forward(torch.from_numpy(pixels).to(mode.device)).cpu().numpy()
 
     return predict
+
+
+def take_window(images: torch.Tensor, window: list[int], size: int) -> torch.Tensor:
+    """`take_windows` for one window of floats [N, 3, S, S]."""
+    top, left, side, mirror = window
+    if pad := max(0, -top, -left, max(top, left) + side - images.shape[2]):
+        images = functional.pad(images, [pad] * 4, mode="reflect")
+    images = images.narrow(2, top + pad, side).narrow(3, left + pad, side)
+    if side != size:
+        images = functional.interpolate(images, size, mode="bilinear")
+    return images.flip(3) if mirror else images
 
 
 def preprocessor(fitted: Preprocess, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
