@@ -2,25 +2,39 @@
 
 import contextlib
 import ctypes
+import functools
+import os
 import platform
 from pathlib import Path
 
-# Parameters of glibc's mallopt, from malloc.h.
+# Parameters of glibc's mallopt, from malloc.h, and the default of the second.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_DEFAULT_MMAP_MAX = 65536
 
 
+@functools.cache
 def tune_process() -> None:
-    """Keeps freed memory in the process. Call it before JAX's backend starts.
+    """Lets the process reuse the memory that it frees. Call it before JAX's backend starts.
 
     XLA allocates a step's scratch memory anew at each step. By default glibc maps and unmaps
     blocks that large, so the kernel would fault in and zero every page, every step.
+
+    The heap is widened to a quarter of the machine's memory, 8 GiB at most, and never shrunk.
+    That costs only addresses until they are used. A block that does not fit is mapped and
+    unmapped as before, which bounds what the heap's fragments can waste.
     """
     if platform.libc_ver()[0] != "glibc":
         return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas cannot hold blocks over 64 MiB.
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)
+    libc = ctypes.CDLL(None)
+    libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    libc.mallopt(_M_ARENA_MAX, 1)  # Other threads' heaps cannot hold blocks over 64 MiB.
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.free(libc.malloc(min(memory // 4, 8 << 30)))
+    libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
 
 
 def has_fast_bfloat16() -> bool:

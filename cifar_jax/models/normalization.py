@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -90,7 +91,7 @@ def _batch_norm(
     else:
         if settings.rows is not None:
             rows = _row_mask(layer, settings.rows, x)
-            mask = rows if mask is None else rows & mask
+            mask = rows if mask is None else jnp.logical_and(rows, mask)
         mean, var = _moments(x, reduced, mask, layer.axis_name, layer.axis_index_groups)
         keep = layer.momentum if settings.momentum is None else settings.momentum
         running_mean.value = keep * running_mean.value + (1 - keep) * mean
@@ -99,11 +100,11 @@ def _batch_norm(
     gain = lax.rsqrt(var + layer.epsilon)
     if layer.use_scale:
         gain *= layer.param("scale", layer.scale_init, shape, layer.param_dtype)
-    y = (x - jnp.expand_dims(mean, reduced)) * jnp.expand_dims(gain, reduced)
+    shift = -mean * gain
     if layer.use_bias:
-        bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype)
-        y += jnp.expand_dims(bias, reduced)
-    return y.astype(dtype)
+        shift += layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+    # In this form the gradient takes two sums over `x`, and `x - mean` is never stored.
+    return (x * jnp.expand_dims(gain, reduced) + jnp.expand_dims(shift, reduced)).astype(dtype)
 
 
 def _row_mask(layer: nn.BatchNorm, rows: jax.Array, x: jax.Array) -> jax.Array:
@@ -124,9 +125,12 @@ def _moments(
     groups: Any = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Mean and variance over `axes` and over the devices, of the elements where `mask` holds."""
-    mask = jnp.broadcast_to(True if mask is None else mask, x.shape)
-    x = jnp.where(mask, x, 0)
-    sums = jnp.stack([mask.sum(axes, x.dtype), x.sum(axes), jnp.square(x).sum(axes)])
+    mask = lax.broadcast_to_rank(jnp.asarray(True if mask is None else mask, bool), x.ndim)
+    # The axes along which the mask is constant are summed first, which leaves little to mask.
+    whole = tuple(axis for axis in axes if mask.shape[axis] == 1)
+    total, squares = (part.sum(whole, keepdims=True) for part in (x, jnp.square(x)))
+    count = jnp.ones_like(total) * math.prod(x.shape[axis] for axis in whole)
+    sums = jnp.stack([jnp.where(mask, part, 0).sum(axes) for part in (count, total, squares)])
     if axis_name is not None:
         # Sums, not means: the devices may hold different numbers of real rows.
         sums = lax.psum(sums, axis_name, axis_index_groups=groups)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import BatchNorm, Conv, Dense, max_pool
+from cifar_jax.models.layers import BatchNorm, Conv, Dense, convolve, max_pool
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "relu": nn.relu}
 
@@ -26,6 +26,7 @@ class Sprint(nn.Module):
         pool_first: the blocks, counted from 0, that pool before their first convolution
             instead of after it, which makes that convolution four times cheaper.
         momentum: the share of BatchNorm's running statistics that a step keeps.
+        stem_bias: without it no gradient has to pass back through the first convolution.
     """
 
     num_classes: int
@@ -36,6 +37,7 @@ class Sprint(nn.Module):
     activation: str = "silu"
     pool_first: Sequence[int] = ()
     momentum: float = 0.6
+    stem_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
@@ -44,34 +46,45 @@ class Sprint(nn.Module):
             raise UserError(
                 f"model.activation is {self.activation!r}. Choose from {', '.join(ACTIVATIONS)}."
             )
+        if min(x.shape[1:3]) < 2:
+            raise UserError("The model sprint needs images of at least 2x2. Raise data.image_size.")
         activation = ACTIVATIONS[self.activation]
 
-        def conv(x: jax.Array, width: int) -> jax.Array:
-            return Conv(width, (3, 3), use_bias=False, kernel_init=identity_init, dtype=self.dtype)(
-                x
-            )
+        def conv(x: jax.Array, width: int, *, pooled: bool = False) -> jax.Array:
+            # A pool drops the last row and column of an odd map, so they are not computed.
+            padding = [(1, 0 if pooled and side % 2 else 1) for side in x.shape[1:3]]
+            return Conv(
+                width,
+                (3, 3),
+                padding=padding,
+                use_bias=False,
+                kernel_init=identity_init,
+                dtype=self.dtype,
+            )(x)
 
         def norm(x: jax.Array) -> jax.Array:
             return BatchNorm(
                 use_running_average=not train,
                 momentum=self.momentum,
                 use_scale=False,
-                dtype=self.dtype,
+                dtype=jnp.float32,  # Rounded once, after the activation, by the next convolution.
                 axis_name=self.axis_name,
             )(x)
 
-        def pool(x: jax.Array) -> jax.Array:
-            return max_pool(x, 2) if min(x.shape[1:3]) > 1 else x
-
-        x = activation(WhiteningStem(self.dtype, name="stem")(x))
+        x = activation(WhiteningStem(self.dtype, self.stem_bias, name="stem")(x))
         for block, width in enumerate(self.widths):
-            x = conv(pool(x), width) if block in self.pool_first else pool(conv(x, width))
+            if min(x.shape[1:3]) == 1:
+                x = conv(x, width)
+            elif block in self.pool_first:
+                x = conv(max_pool(x, 2), width)
+            else:
+                x = max_pool(conv(x, width, pooled=True), 2)
             x = shortcut = activation(norm(x))
             for layer in range(2, self.depth + 1):
                 x = norm(conv(x, width))
                 x = activation(x + shortcut if layer == self.depth > 2 else x)
 
-        x = x.max(axis=(1, 2)).astype(jnp.float32)
+        x = x.max(axis=(1, 2))
         unit_uniform = nn.initializers.variance_scaling(x.shape[-1], "fan_in", "uniform")
         head = Dense(self.num_classes, use_bias=False, kernel_init=unit_uniform, name="head")
         return head(x / x.shape[-1])
@@ -85,24 +98,25 @@ class WhiteningStem(nn.Module):
     """
 
     dtype: DTypeLike = jnp.float32
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Maps [N, H, W, C] to [N, H - 1, W - 1, 8 C]."""
-        corners = [x[:, :-1, :-1], x[:, :-1, 1:], x[:, 1:, :-1], x[:, 1:, 1:]]
-        patches = jnp.concatenate(corners, axis=-1)
-        filters = self.variable("batch_stats", "filters", whitening_filters, patches).value
-        bias = self.param("bias", nn.initializers.zeros, filters.shape[1:])
-        return patches.astype(self.dtype) @ filters.astype(self.dtype) + bias.astype(self.dtype)
+        """Maps [N, H, W, C] to float32 [N, H - 1, W - 1, 8 C]."""
+        filters = self.variable("batch_stats", "filters", whitening_filters, x).value
+        y = convolve(x.astype(self.dtype), filters, padding="VALID").astype(jnp.float32)
+        return y + self.param("bias", nn.initializers.zeros, y.shape[-1:]) if self.use_bias else y
 
 
-def whitening_filters(patches: jax.Array, epsilon: float = 5e-4) -> jax.Array:
-    """Maps patches [..., D] to float32 [D, 2 D]: a whitening matrix beside its negative."""
-    rows = patches.reshape(-1, patches.shape[-1]).astype(jnp.float32)
+def whitening_filters(images: jax.Array, epsilon: float = 5e-4) -> jax.Array:
+    """Maps images [N, H, W, C] to a float32 kernel [2, 2, C, 8 C] that whitens their patches."""
+    corners = [images[:, :-1, :-1], images[:, :-1, 1:], images[:, 1:, :-1], images[:, 1:, 1:]]
+    patches = jnp.concatenate(corners, axis=-1).astype(jnp.float32)
+    rows = patches.reshape(-1, patches.shape[-1])
     second_moment = jnp.matmul(rows.T, rows, precision="highest") / len(rows)
     variances, directions = jnp.linalg.eigh(second_moment)
     filters = directions / jnp.sqrt(jnp.maximum(variances, 0) + epsilon)
-    return jnp.concatenate([filters, -filters], axis=1)
+    return jnp.concatenate([filters, -filters], axis=1).reshape(2, 2, images.shape[-1], -1)
 
 
 def identity_init(
