@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
@@ -13,6 +14,7 @@ from cifar_jax import console, parallel, summaries
 from cifar_jax.checkpoints import Checkpoints
 from cifar_jax.config import resolve
 from cifar_jax.errors import UserError
+from cifar_jax.evaluation import Evaluation
 from cifar_jax.history import Listener
 from cifar_jax.inference import Run, load
 from cifar_jax.parallel import Devices
@@ -55,6 +57,7 @@ def _train(config: ConfigDict, folder: RunFolder, devices: Devices, overwrite: b
             folder.claim(config, plan.data.class_names, plan.fingerprints, overwrite=overwrite)
 
         parallel.on_first_host(claim)
+        summarise: Callable[[Run], tuple[dict[str, Any], Evaluation | None]]
         if members:
             for name, member in members.items():
                 _train(member, RunFolder(folder.path / name), devices, overwrite=False)

@@ -1,4 +1,4 @@
-"""A run's Orbax checkpoints: `checkpoints/STEP/{weights,training,progress.json}`.
+"""A run's Orbax checkpoints, one folder a step.
 
 `weights` is what prediction uses, and `training` the rest that resuming needs. A folder appears
 whole or not at all, and older ones go only after it has, so there is always one to resume from.
@@ -7,6 +7,7 @@ whole or not at all, and older ones go only after it has, so there is always one
 import dataclasses
 import json
 import logging
+import re
 import shutil
 import zlib
 from collections.abc import Callable
@@ -85,22 +86,12 @@ class Checkpoints:
         def read(newest: int) -> dict[str, Any]:
             return self._read(self._choose(which, self._progress(newest)), "weights")
 
-        while True:
-            steps = self.steps()
-            if not steps:
-                raise UserError(
-                    f"{self.folder.parent} has no checkpoint yet. Let it train for an epoch."
-                )
-            try:
-                return self._newest_sound(steps, read)
-            except UserError:
-                if self.steps() == steps:  # otherwise a live run has moved on: look again
-                    raise
+        return self._newest_sound(read)
 
     def kept_epochs(self) -> list[int]:
         """The epochs whose weights can be read, in order."""
         steps = self.steps()
-        scored = self._newest_sound(steps, self._progress).scored if steps else []
+        scored = self._newest_sound(self._progress).scored if steps else []
         return [epoch["epoch"] for epoch in scored if epoch["step"] in steps]
 
     def resume(self) -> Checkpoint | None:
@@ -110,7 +101,7 @@ class Checkpoints:
             items = (self._read(step, item) for item in ("weights", "training"))
             return Checkpoint(self._progress(step), *items)
 
-        return self._newest_sound(self.steps(), read) if self.steps() else None
+        return self._newest_sound(read) if self.steps() else None
 
     def discard_after(self, step: int) -> None:
         """Clear the way for training to go on from `step`."""
@@ -122,13 +113,20 @@ class Checkpoints:
             shutil.rmtree(aside, ignore_errors=True)
             (self.folder / str(later)).rename(aside)
 
-    def _newest_sound(self, steps: list[int], read: Callable[[int], Any]) -> Any:
+    def _newest_sound(self, read: Callable[[int], Any]) -> Any:
+        steps = self.steps()
+        if not steps:
+            raise UserError(f"{self.folder.parent} has no checkpoint yet. Let it train longer.")
         for step in reversed(steps):
             try:
                 result = read(step)
-            except Damaged:
-                continue
-            if step != steps[-1] and self.steps() == steps:
+            except Exception as error:
+                if self.steps() != steps:  # a live run has moved on
+                    return self._newest_sound(read)
+                if isinstance(error, Damaged):
+                    continue
+                raise
+            if step != steps[-1]:
                 logger.warning(
                     "The latest checkpoint in %s is damaged; falling back to the best before it, "
                     "at step %d.",
@@ -152,36 +150,43 @@ class Checkpoints:
             raise UserError(f"{self.folder} has no checkpoint {which}. Choose from: {choices}.")
         return kept[str(which)]
 
-    def _record(self, step: int) -> dict[str, Any]:
-        return json.loads((self.folder / str(step) / "progress.json").read_bytes())
+    def _verified(self, step: int, item: str) -> Path:
+        """Orbax reads altered bytes without complaint, so each file has a checksum."""
+        folder = self.folder / str(step)
+        try:
+            checksums = json.loads((folder / "checksums.json").read_bytes())[item]
+            sound = all(_checksum(folder / name) == known for name, known in checksums.items())
+        except (OSError, ValueError, KeyError) as error:
+            raise Damaged from error
+        if not sound:
+            raise Damaged
+        return folder / item
 
     def _progress(self, step: int) -> Progress:
-        try:
-            return Progress(**self._record(step)["progress"])
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise Damaged from error
+        return Progress(**json.loads(self._verified(step, "progress.json").read_bytes()))
 
     def _read(self, step: int, item: str) -> dict[str, Any]:
-        try:
-            expected = self._record(step)["checksums"][item]
-            tree = _orbax().restore(self.folder / str(step) / item)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception included
-            raise Damaged from error
-        if _checksum(tree) != expected:
-            raise Damaged
-        return tree
+        return _orbax().restore(self._verified(step, item))
 
-    def _write(self, progress: dict[str, Any], items: dict[str, Any]) -> None:
+    def _write(self, progress: dict[str, Any], trees: dict[str, Any]) -> None:
         with atomic(self.folder / str(progress["step"])) as draft:
             draft.mkdir()
-            for name, tree in items.items():
+            for name, tree in trees.items():
                 try:
                     _orbax().save(draft / name, tree)
-                except Exception as error:
-                    raise OSError(str(error).splitlines()[0][:200]) from error
-            checksums = {name: _checksum(tree) for name, tree in items.items()}
-            record = {"progress": progress, "checksums": checksums}
-            (draft / "progress.json").write_text(json.dumps(record))
+                except Exception as error:  # Orbax and TensorStore raise many kinds
+                    reason = re.search(r"OS error \d+: \w+ ([^\]]+)", str(error))
+                    raise OSError(reason[1] if reason else str(error)[:200]) from error
+            (draft / "progress.json").write_text(json.dumps(progress))
+            checksums = {
+                item.name: {
+                    path.relative_to(draft).as_posix(): _checksum(path)
+                    for path in (item, *item.rglob("*"))
+                    if path.is_file()
+                }
+                for item in draft.iterdir()
+            }
+            (draft / "checksums.json").write_text(json.dumps(checksums))
         self._thin(Progress(**progress))
 
     def _thin(self, progress: Progress) -> None:
@@ -201,6 +206,8 @@ class Checkpoints:
 
 
 def _orbax() -> ocp.Checkpointer:
+    # Orbax logs a traceback of each error that it then raises, and that we explain.
+    logging.getLogger("absl").addFilter(_is_not_from_orbax)
     # The state is replicated, so each host reads and writes whole arrays by itself.
     host = parallel.host_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
@@ -209,8 +216,13 @@ def _orbax() -> ocp.Checkpointer:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _checksum(tree: Any) -> int:
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    return "orbax" not in record.pathname
+
+
+def _checksum(path: Path) -> int:
     checksum = 0
-    for leaf in jax.tree.leaves(tree):
-        checksum = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, checksum)
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
     return checksum

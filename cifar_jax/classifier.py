@@ -133,7 +133,7 @@ def combine(answers: list[tuple[np.ndarray, np.ndarray]], rule: str) -> np.ndarr
         merged = np.median(np.concatenate([views for views, _ in answers]), axis=0)
         merged += np.finfo(np.float32).tiny  # certain views that all disagree leave only zeros
     else:
-        merged = sum(np.average(views, axis=0, weights=weights) for views, weights in answers)
+        merged = np.sum([np.average(views, 0, weights) for views, weights in answers], axis=0)
     return (merged / merged.sum(-1, keepdims=True)).astype(np.float32)
 
 

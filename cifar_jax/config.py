@@ -172,7 +172,7 @@ class SuitableRate(FieldReference):
         return self.rates.get(self.name.get()) if chosen is None else chosen
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)  # in copies and pickles, the base class restores only its own
+        self.__dict__ = state  # in copies and pickles, the base class restores only its own fields
 
 
 def defaults() -> ConfigDict:

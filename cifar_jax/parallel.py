@@ -126,7 +126,7 @@ def device_key(key: jax.Array, axis_name: str | None) -> jax.Array:
 def prepare() -> None:
     """Tune the process, and keep compiled programs between commands."""
     cpu.tune_process()
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         compilation_cache.reset_cache()  # JAX may have concluded that there is none

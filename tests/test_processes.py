@@ -107,6 +107,7 @@ def start_hosts(folder, changes):
 
 def test_two_hosts_stop_together_survive_a_kill_and_match_one_process(tmp_path):
     changes = {**LONG, "devices": 4, "train.batch_size": 30, "optimizer.name": "nesterov"}
+    changes["model.name"] = "own_models:Plain"
     alone = cifar_jax.train(tiny_config({**changes, "log.checkpoint_minutes": 5}), tmp_path / "one")
     folder = tmp_path / "two"
     for number in (signal.SIGTERM, signal.SIGKILL):
@@ -122,6 +123,6 @@ def test_two_hosts_stop_together_survive_a_kill_and_match_one_process(tmp_path):
     assert "test_accuracy" in first.stdout
     assert "test_accuracy" not in second.stdout
     assert "Epoch" not in second.stderr
-    assert_same_weights(weights(folder), weights(tmp_path / "one"), 1e-3)
+    assert_same_weights(weights(folder), weights(tmp_path / "one"), 1e-5)
     losses = [[e["val_loss"] for e in h] for h in (RunFolder(folder).history(), alone.history)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)

@@ -9,15 +9,13 @@ import jax
 import numpy as np
 
 import cifar_jax
-from cifar_jax.config import assign
+from cifar_jax.recipes import override
 
 ROOT = Path(__file__).parent.parent
 TINY = {
     "devices": 2,
     "precision": "float32",
     "data.limit": 256,
-    "model.width": 0.125,
-    "model.dropout": 0.1,
     "train.epochs": 3,
     "train.batch_size": 32,
     "train.select": "accuracy",
@@ -27,17 +25,22 @@ TINY = {
 }
 
 
+def _texts(changes):
+    options = (
+        {} if "model.name" in (changes or {}) else {"model.width": 0.125, "model.dropout": 0.1}
+    )
+    return {key: str(value) for key, value in {**TINY, **options, **(changes or {})}.items()}
+
+
 def tiny_config(changes=None):
     """8 steps an epoch, with augmentation, dropout and BatchNorm, on two devices."""
     config = cifar_jax.get_config("digits")
-    for key, value in {**TINY, **(changes or {})}.items():
-        assign(config, key, value)
+    override(config, _texts(changes))
     return config
 
 
 def tiny_flags(workdir, changes=None):
-    settings = {**TINY, **(changes or {})}
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    flags = [f"--config.{key}={text}" for key, text in _texts(changes).items()]
     return ["--config=digits", f"--workdir={workdir}", *flags]
 
 
@@ -49,7 +52,7 @@ def start(*arguments, env=None, **options):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env={**os.environ, **(env or {})},
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})},
         **options,
     )
 
@@ -67,7 +70,7 @@ def launch(*arguments, **options):
 
 
 def weights(folder, checkpoint="latest"):
-    return cifar_jax.load(folder, checkpoint=checkpoint).variables
+    return cifar_jax.load(folder, checkpoint=checkpoint, model="own_models:Plain").variables
 
 
 def assert_same_weights(first, second, tolerance=0.0):

@@ -170,7 +170,7 @@ class Trainer:
     def _votes(self) -> np.ndarray:
         overdue = time.monotonic() - self.saved_at > 60 * self.config.log.checkpoint_minutes
         wishes = [self.interrupts.received is not None, overdue]
-        return np.tile(np.int32(wishes), (len(self.devices.local), 1))
+        return np.tile(np.array(wishes, np.int32), (len(self.devices.local), 1))
 
     def _rates(self, steps: np.ndarray) -> np.ndarray:
         schedule, total = self.config.schedule.to_dict(), self.plan.total_steps
