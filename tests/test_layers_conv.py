@@ -163,8 +163,9 @@ def test_bfloat16_hides_no_overflow(bad):
 def test_the_gradients_share_the_transforms_of_the_forward_pass():
     step = jax.jit(jax.value_and_grad(lambda w, x: loss(convolve, w, x), (0, 1)))
     text = step.lower(normal(3, 3, 16, 16), normal(2, 4, 4, 16)).compile().as_text()
-    # Two passes each take x, w and dy to the points and y, dx and dw back; one transposes.
-    assert len(re.findall(r'call\(.*inlineable="false"', text)) == 13
+    # Two passes each take x, w and dy to the points and y, dx and dw back. Add three products and
+    # a transpose.
+    assert len(re.findall(r'call\(.*inlineable="false"', text)) == 16
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -213,3 +214,12 @@ def test_layers_are_drop_in(ours, options, shape):
     assert_close(run(ours(16, **options)), run(theirs), 1e-5)
     half = ours(16, dtype=jnp.bfloat16, **options)
     assert jax.eval_shape(half.apply, variables, x).dtype == jnp.bfloat16
+
+
+def test_a_bfloat16_product_may_be_transposed():
+    layer, x, w = Dense(48, use_bias=False, dtype=jnp.bfloat16), normal(64, 32), normal(32, 48)
+
+    def transposed_gradient(w):
+        return jax.grad(lambda w: layer.apply({"params": {"kernel": w}}, x).T[::2].sum())(w).T
+
+    assert_close(jax.jit(transposed_gradient)(w)[::2], np.tile(x.sum(0), (24, 1)), 1e-2)

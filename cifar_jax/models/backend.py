@@ -15,16 +15,17 @@ def plain_xla() -> AbstractContextManager[Any]:
     return _plain(True)
 
 
-def wants_plain(*arrays: jax.Array) -> bool:
-    """Whether a layer must take its plain form for these arrays.
+def wants_plain(x: jax.Array, *parameters: jax.Array) -> bool:
+    """Whether a layer must take its plain form for this input and these parameters.
 
     The fast forms need known, non-empty shapes and a usual float type. They know nothing of
     types that carry a sharding, which explicit meshes and a checked `shard_map` bring.
     """
-    return _plain.value or any(
-        x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16)
-        or any(jax.export.is_symbolic_dim(size) or size == 0 for size in x.shape)
-        or jax.typeof(x).sharding.mesh.explicit_axes
-        or jax.typeof(x).manual_axis_type.varying
-        for x in arrays
+    if _plain.value or x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        return True
+    return any(
+        any(jax.export.is_symbolic_dim(size) or size == 0 for size in kind.shape)
+        or kind.sharding.mesh.explicit_axes
+        or kind.manual_axis_type.varying
+        for kind in map(jax.typeof, (x, *parameters))
     )

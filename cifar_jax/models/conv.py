@@ -1,7 +1,6 @@
 """Dense and convolution layers as matrix products, which is what XLA does well on CPUs."""
 
 import dataclasses
-import math
 
 import jax
 import jax.numpy as jnp
@@ -29,18 +28,17 @@ class Product(Bilinear):
         return x @ w.astype(x.dtype)
 
     def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return matmul(operand(x, x.dtype), operand(w, x.dtype))
+        return matmul(_rows(x), operand(w, x.dtype)).reshape(*x.shape[:-1], -1)
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        rows = operand(dy, dy.dtype).reshape(-1, dy.shape[-1])
-        return matmul_transposed(rows, operand(w, dy.dtype)).reshape(*dy.shape[:-1], -1)
+        return matmul_transposed(_rows(dy), operand(w, dy.dtype)).reshape(*dy.shape[:-1], -1)
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        # A very tall matrix is slow to transpose, so it is cut into blocks that fit the cache.
-        rows = math.prod(x.shape[:-1])
-        blocks = max(n for n in range(1, max(rows // 2048, 1) + 1) if rows % n == 0)
-        x, dy = (operand(a, x.dtype).reshape(blocks, -1, a.shape[-1]) for a in (x, dy))
-        return matmul_over_rows(x, dy).sum(axis=0)
+        return matmul_over_rows(_rows(x), _rows(dy))
+
+
+def _rows(x: jax.Array) -> jax.Array:
+    return operand(x, x.dtype).reshape(-1, x.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,6 +49,12 @@ def unpack(x: jax.Array) -> jax.Array:
     return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
+def take(x: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
+    """`jnp.take` without its bounds checks, which would keep a loop from being vectorised."""
+    place = (slice(None),) * axis + (indices.astype(np.int32),)
+    return x.at[place].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def mix(matrix: np.ndarray, x: jax.Array, axis: int, dtype: DTypeLike) -> jax.Array:
     """Applies a sparse `matrix` [M, L] along an axis of length L, from packed to packed.
 
@@ -57,14 +63,12 @@ def mix(matrix: np.ndarray, x: jax.Array, axis: int, dtype: DTypeLike) -> jax.Ar
     in the same way, without the scatter that autodiff would use.
     """
     terms = max(1, np.count_nonzero(matrix, axis=1).max())
-    columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, :terms].astype(np.int32)
+    columns = np.argsort(matrix == 0, axis=1, kind="stable")[:, :terms]
     weights = np.take_along_axis(matrix, columns, axis=1).astype(np.float32)
     columns = np.where(weights == 0, columns[:, :1], columns)  # Spare terms reread a cached slice.
 
     def term(column: np.ndarray, weight: np.ndarray) -> jax.Array:
-        part = x.at[(slice(None),) * axis + (column,)].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        part = take(x, column, axis)
         if part.dtype == jnp.uint16:
             part = (part.astype(jnp.uint32) << 16).view(jnp.float32)
         return part * weight.reshape(-1, *[1] * (x.ndim - 1 - axis))
@@ -78,18 +82,30 @@ def operand(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
-    """[..., M, L] times [..., L, N], in float32. Asked for bfloat16, XLA is half as fast."""
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+    """`a @ b` in float32, for [..., M, L] and [..., L, N]."""
+    return _contract("...ml,...ln->...mn", a, b)
 
 
 def matmul_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b.mT` in float32, for [..., M, L] and [..., N, L]."""
-    return jnp.einsum("...ml,...nl->...mn", a, b, preferred_element_type=jnp.float32)
+    return _contract("...ml,...nl->...mn", a, b)
 
 
 def matmul_over_rows(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a.mT @ b` in float32, for [..., L, M] and [..., L, N]: the form of a weight gradient.
 
     The fast kernels take no transposed left operand, so it is transposed in memory first.
+    Tall, narrow matrices go in blocks of rows, which fit the cache and give each core a share.
     """
-    return matmul(unfused(jnp.matrix_transpose, a), b)
+    *batch, rows, _ = a.shape
+    least = max(768, 12 * min(a.shape[-1], b.shape[-1]))
+    blocks = max(n for n in range(1, max(rows // least, 1) + 1) if rows % n == 0)
+    a, b = (x.reshape(-1, rows // blocks, x.shape[-1]) for x in (a, b))
+    products = matmul(unfused(jnp.matrix_transpose, a), b)
+    return products.reshape(*batch, blocks, *products.shape[1:]).sum(axis=-3)
+
+
+def _contract(axes: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    # Asked for a bfloat16 result, XLA is half as fast. And were it free to fold a neighbouring
+    # transpose into a bfloat16 product, it could end with one that it has no kernel for.
+    return unfused(functools.partial(jnp.einsum, axes, preferred_element_type=jnp.float32), a, b)

@@ -40,7 +40,7 @@ def convolve(
     sizes, window, (channels, features) = x.shape[1:3], kernel.shape[:2], kernel.shape[2:]
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(sizes, window, strides, padding)
-    height, width = map(Axis, sizes, window, strides, map(tuple, padding))
+    height, width = map(Axis, sizes, window, strides, [(low, high) for low, high in padding])
     direct, outputs = Convolution(height, width), (height.outputs, width.outputs)
     if wants_plain(x, kernel) or min(outputs) < 1 or math.prod(outputs) * kernel.size < 2**15:
         return direct.plain(x, kernel)  # For tiny layers, because it compiles soonest.

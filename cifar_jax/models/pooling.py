@@ -1,5 +1,6 @@
 """Max pooling whose gradient is a loop over the input, where XLA's own is a slow scatter."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -10,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from cifar_jax.models.backend import wants_plain
-from cifar_jax.models.cpu_ops import unfused
+from cifar_jax.models.bilinear import Bilinear
+from cifar_jax.models.cpu_ops import take, unfused
 
 Pair = tuple[int, int]
 
@@ -27,6 +29,7 @@ def max_pool(x: jax.Array, window: int, *, stride: int = 2, ceil: bool = False) 
         return nn.max_pool(x, (window, window), (stride, stride))
     if window <= 2:
         return _pool(x, (window, window), (stride, stride))
+    # An axis at a time, which takes fewer comparisons.
     return _pool(_pool(x, (1, window), (1, stride)), (window, 1), (stride, 1))
 
 
@@ -57,43 +60,61 @@ def _pool(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
     return functools.reduce(jnp.maximum, _candidates(x, window, stride))
 
 
-def _winners(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
-    """The place of each window's first maximum, as uint8 [N, H', W', C]."""
-    best, *others = _candidates(x, window, stride)
-    winner = jnp.zeros(best.shape, jnp.uint8)
-    for place, value in enumerate(others, 1):
-        winner = jnp.where(value > best, place, winner)
-        best = jnp.maximum(best, value)
-    return winner
-
-
 @_pool.defjvp
 def _pool_jvp(
     window: Pair, stride: Pair, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """Picks the winners' tangents, in a form that transposes to broadcasts and selects.
-
-    A window is covered by cells the size of the stride. One cell of every window tiles the map,
-    so a reshape lines it up with the winners.
-    """
     (x,), (dx,) = primals, tangents
-    y = _pool(x, window, stride)
-    count, height, width, channels = y.shape
-    find = functools.partial(_winners, window=window, stride=stride)
-    winner = lax.platform_dependent(
-        lax.stop_gradient(x), cpu=functools.partial(unfused, find), default=find
-    )[:, :, None, :, None]
+    best, *others = _candidates(lax.stop_gradient(x), window, stride)
+    winners = jnp.zeros(best.shape, jnp.uint8)
+    for place, value in enumerate(others, 1):
+        winners = jnp.where(value > best, place, winners)
+        best = jnp.maximum(best, value)
+    return _pool(x, window, stride), _Pick(x.shape[1:3], window, stride)(dx, winners)
 
-    def pick(top: int, left: int) -> jax.Array:
-        bottom = top + height * stride[0] - x.shape[1]
-        right = left + width * stride[1] - x.shape[2]
-        edges = [(0, 0, 0), (-top, bottom, 0), (-left, right, 0), (0, 0, 0)]  # Negative ones cut.
-        cells = lax.pad(dx, jnp.zeros((), dx.dtype), edges)
-        cells = cells.reshape(count, height, stride[0], width, stride[1], channels)
-        rows, columns = top + np.arange(stride[0])[:, None], left + np.arange(stride[1])
-        inside = (rows < window[0]) & (columns < window[1])
-        places = np.where(inside, rows * window[1] + columns, 255).astype(np.uint8)
-        return jnp.where(winner == places[:, None, :, None], cells, 0).sum((2, 4), dtype=dx.dtype)
 
-    corners = itertools.product(range(0, window[0], stride[0]), range(0, window[1], stride[1]))
-    return y, functools.reduce(jnp.add, itertools.starmap(pick, corners))
+@dataclasses.dataclass(frozen=True)
+class _Pick(Bilinear):
+    """From each window of `x`, the value at the place that `w`, uint8 [N, H', W', C], names.
+
+    It is linear in `x` only, which is enough: an integer has no gradient.
+    """
+
+    size: Pair
+    window: Pair
+    stride: Pair
+
+    def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        candidates = enumerate(_candidates(x, self.window, self.stride))
+        return functools.reduce(jnp.add, (jnp.where(w == place, c, 0) for place, c in candidates))
+
+    forward = plain
+
+    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
+        """Each pixel visits the few windows that cover it, and adds up those that it won."""
+        covers = list(map(_covers, self.size, self.window, self.stride, dy.shape[1:3]))
+
+        def collect(w: jax.Array, dy: jax.Array) -> jax.Array:
+            terms = []
+            for (rows, down), (columns, across) in itertools.product(*covers):
+                inside = (down[:, None] >= 0) & (across >= 0)
+                place = np.where(inside, down[:, None] * self.window[1] + across, 255)
+                winner, gradient = (take(take(a, rows, 1), columns, 2) for a in (w, dy))
+                terms.append(jnp.where(winner == place[..., None].astype(np.uint8), gradient, 0))
+            return functools.reduce(jnp.add, terms)
+
+        return unfused(collect, w, dy)
+
+
+def _covers(size: int, window: int, stride: int, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The last window over each pixel of an axis, then the one before it, and so on.
+
+    Each comes as the window's number and the pixel's place in it, -1 where there is none.
+    """
+    pixels, covers = np.arange(size), []
+    for back in range(-(-window // stride)):
+        number = pixels // stride - back
+        place = pixels - number * stride
+        exists = (number >= 0) & (number < count) & (place < window)
+        covers.append((number.clip(0, count - 1), np.where(exists, place, -1)))
+    return covers
