@@ -1,5 +1,6 @@
 """Where an epoch's time goes besides the model, and what feeds and checkpoints cost."""
 
+import contextlib
 import functools
 import tempfile
 from collections.abc import Callable
@@ -12,8 +13,10 @@ import torch
 
 from benchmarks.ours import Training
 from benchmarks.timing import Work, alternate, repeated
-from cifar_jax import api, metrics
+from cifar_jax import metrics
 from cifar_jax.checkpoints import Checkpoints, Progress
+from cifar_jax.console import TrainingDisplay
+from cifar_jax.reports import live
 from cifar_jax.runs import RunFolder
 from cifar_jax.training import state_io
 from cifar_jax.transforms.augment import Draw
@@ -35,7 +38,9 @@ def overheads(training: Training, **timing: Any) -> dict[str, float]:
 
     with tempfile.TemporaryDirectory() as path:
         folder = RunFolder(path)
-        with api._listeners(training.config, folder) as listeners:
+        folder.claim(training.config, plan.data.class_names, plan.fingerprints, overwrite=False)
+        with contextlib.closing(TrainingDisplay()) as display:
+            listeners = [display, live.TensorBoardListener(folder.path)]
 
             def log_steps() -> None:
                 jax.device_get(sums)
@@ -47,12 +52,17 @@ def overheads(training: Training, **timing: Any) -> dict[str, float]:
                 for listener in listeners:
                     listener.on_epoch(history)
 
+            def draw_curves() -> None:
+                with contextlib.closing(live.CurvesListener(folder.path)) as curves:
+                    curves.on_epoch(history)
+
             # Each piece of work, under its chore's name and how often an epoch does it.
             sides: dict[tuple[str, float, str], Work] = {
                 ("data movement", 1, "order"): repeated(lambda: plan.order.epoch(0)),
                 ("data movement", dispatches, "feed"): _queued(lambda: training.next_batches(feed)),
                 ("logging", dispatches, "steps"): repeated(log_steps),
                 ("logging", 1, "epoch"): repeated(log_epoch),
+                ("curves", 1, "draw"): repeated(draw_curves),
                 ("checkpoint", 1, "save"): repeated(saver(training, Path(path))),
             }
             batches = training.next_batches(feed)
@@ -65,6 +75,8 @@ def overheads(training: Training, **timing: Any) -> dict[str, float]:
     seconds: dict[str, float] = {}
     for (chore, count, _), each in times.items():
         seconds[chore] = seconds.get(chore, 0.0) + count * each
+    # Where epochs are short, a run skips drawings to keep them within this share.
+    seconds["logging"] += min(seconds.pop("curves"), live.MOST_SHARE_OF_TIME * seconds["steps"])
     return seconds
 
 
@@ -73,7 +85,7 @@ def checkpoint_seconds(training: Training, **timing: Any) -> dict[str, float]:
     tensors = [torch.tensor(np.array(leaf)) for leaf in jax.tree.leaves(training.state)]
     with tempfile.TemporaryDirectory() as path:
         file = Path(path) / "state.pt"
-        functions = {
+        functions: dict[str, Callable[[], object]] = {
             "save": saver(training, Path(path)),
             "torch.save": functools.partial(torch.save, tensors, file),
             "load": Checkpoints(Path(path), "loss").resume,

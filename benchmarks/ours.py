@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,7 @@ FITTED_IMAGES = 64  # likewise, preprocessing costs the same however well it is 
 
 def one_device() -> Devices:
     """PyTorch's side uses one device, so ours does. This also tunes the allocator for both."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the two share the card
     return Devices.select(1)
 
 
