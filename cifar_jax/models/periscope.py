@@ -23,7 +23,8 @@ class PReLU(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         slope = self.param("slope", nn.initializers.constant(0.25), x.shape[-1:], jnp.float32)
-        return jnp.where(x >= 0, x, slope.astype(x.dtype) * x)
+        # In float32, or the slope's gradient would be a slow sum of rounded terms.
+        return (x * jnp.where(x >= 0, 1, slope)).astype(x.dtype)
 
 
 class _Periscope(Classifier):
