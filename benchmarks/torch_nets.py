@@ -170,6 +170,7 @@ def sprint(
     activation: str = "silu",
     pool_first: Sequence[int] = (),
     momentum: float = 0.6,
+    stem_bias: bool = True,
 ) -> Layers:
     activate = ACTIVATIONS[activation]
 
@@ -178,7 +179,7 @@ def sprint(
         layer.weight.requires_grad = False
         return layer
 
-    stem = nn.Conv2d(3, 24, 2)
+    stem = nn.Conv2d(3, 24, 2, bias=stem_bias)
     stem.weight.requires_grad = False
     layers: Layers = [stem, activate()]
     for block, width in enumerate(widths):

@@ -56,7 +56,10 @@ def test_both_sides_nets_have_the_same_parameters_and_arithmetic(torch, recipe):
         with FlopCounterMode(display=False) as counter:
             assert net.eval()(torch.zeros(1, 3, size, size)).shape == (1, 10)
     assert torch_nets.parameters(net) == sum(x.size for x in jax.tree.leaves(shapes["params"]))
-    assert counter.get_total_flops() == product_flops(program)
+    # Sprint skips the outputs that its pools drop, which PyTorch could do only through a copy.
+    skipped = 0.12 if config.model.name == "sprint" else 0
+    theirs = counter.get_total_flops()
+    assert (1 - skipped) * theirs <= product_flops(program) <= theirs
 
 
 def product_flops(program):
