@@ -14,7 +14,7 @@ from cifar_jax.models.backend import wants_plain
 from cifar_jax.models.bilinear import Bilinear
 from cifar_jax.models.cpu_ops import take, unfused
 
-Pair = tuple[int, int]
+Pair = tuple[int, ...]  # Down and across.
 
 
 def max_pool(x: jax.Array, window: int, *, stride: int = 2, ceil: bool = False) -> jax.Array:
