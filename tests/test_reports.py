@@ -127,6 +127,7 @@ def test_the_automatic_report_never_runs_the_net(tiny_run, digits, tmp_path, mon
     for name in ("tsne-epoch-009.png", "mine.png"):
         (folder / "figures" / name).touch()
     answers = evaluate(tiny_run)
+    answers = dataclasses.replace(answers, names=[f"<i>/{name}</i>" for name in answers.names])
     monkeypatch.delattr(Classifier, "_apply")
     text = Page(write_report(cifar_jax.load(folder), full=False, evaluation=answers)).text
 
@@ -145,7 +146,7 @@ def test_the_automatic_report_never_runs_the_net(tiny_run, digits, tmp_path, mon
     with Image.open(folder / "figures" / "mistake-01.png") as image:
         np.testing.assert_array_equal(np.asarray(image)[::16, ::16], digits.test.take(worst))
     said, true = answers.probabilities[worst].argmax(), answers.labels[worst]
-    assert f"said {said} is {true} {confidence[worst]:.1%} sure image {worst} " in text
+    assert f"said {said} is {true} {confidence[worst]:.1%} sure <i>/ {worst}</ i> " in text
 
 
 def test_without_its_data_a_report_keeps_the_curves(tiny_run, digits, tmp_path, cli):

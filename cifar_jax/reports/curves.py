@@ -106,5 +106,5 @@ def _label(axes: Axes, key: str, last_epoch: int) -> None:
         axes.set_ylim(max(bottom, 0), min(top, 1 + 0.04 * (1 - bottom)))
         axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:.4g}%")
     else:
-        axes.set_ylim(0 if key == "learning_rate" else max(bottom, 0), top)
+        axes.set_ylim((0, 1.05 * top) if key == "learning_rate" else (max(bottom, 0), top))
         axes.yaxis.set_major_formatter("{x:.4g}")

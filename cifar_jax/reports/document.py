@@ -8,9 +8,11 @@ from typing import Any
 
 import jinja2
 
+from cifar_jax.config import SETTINGS
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic
 
+MISSING = "\N{EN DASH}"
 _OUR_FIGURES = re.compile(r"(confusion|tsne|mistake|occlusion|inputs)-[a-z0-9-]+\.png")
 
 
@@ -41,6 +43,7 @@ class Document:
             lstrip_blocks=True,
         )
         environment.filters.update(percent=percent, number=number, duration=duration)
+        environment.globals.update(is_default=is_default)
         page = environment.get_template(template).render(content)
         files = {self.figure_folder / name: png for name, png in self.figures.items()}
         files[self.path] = page.encode(errors="replace")  # a file's name may not be Unicode
@@ -55,7 +58,8 @@ class Document:
                 path.unlink()
 
 
-MISSING = "\N{EN DASH}"
+def is_default(key: str, value: Any) -> bool:
+    return key in SETTINGS and value == SETTINGS[key].default
 
 
 def percent(value: float | None, digits: int = 2) -> str:

@@ -41,7 +41,8 @@ def draw_embedding(
     axes.spines[:].set(visible=True, color="#cccccc")
     palette = np.array(colours(len(classes)))
     x, y = points.T
-    axes.scatter(x, y, c=palette[members], s=2.2 * side, alpha=0.75, linewidths=0)
+    area = min(90 * side / len(points) ** 0.5, 30)
+    axes.scatter(x, y, c=palette[members], s=area, alpha=0.75, linewidths=0)
 
     texts = [names[number] for number in classes]
     letter = font / 72 / side * 1.08

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cifar_jax.checkpoints import Checkpoints
-from cifar_jax.classifier import Classifier
+from cifar_jax.classifier import Classifier, chunk_size, chunks
 from cifar_jax.config import flatten
 from cifar_jax.data import Split
 from cifar_jax.data.splits import stratified_sample
@@ -171,7 +171,9 @@ class _Sections:
         for epoch, net in self._nets(checkpoints, kept):
             logger.info("Drawing epoch %d.", epoch)
             name = f"epoch-{epoch:03}"
-            predicted = net.view_probabilities(_pixels(sample), "plain")[0][0].argmax(-1)
+            predicted = np.concatenate(
+                [net.view_probabilities(x, "plain")[0][0].argmax(-1) for x in _pixels(sample)]
+            )
             title = f"Epoch {epoch}: {np.mean(predicted == sample.labels):.1%} right"
             confusions.append(self._confusion(name, title, sample.labels, predicted, drawn))
             if epoch in start_middle_end(kept) and len(embedded) >= embedding.LEAST_IMAGES:
@@ -205,7 +207,7 @@ class _Sections:
 
     def _map(self, name: str, title: str, net: Classifier, sample: Split) -> list[str]:
         try:
-            points = embedding.embed(net.features(_pixels(sample)))
+            points = embedding.embed(np.concatenate([net.features(x) for x in _pixels(sample)]))
         except UserError as error:  # a user's model may have no head to take features from
             logger.warning("Leaving out t-SNE. %s", error)
             return []
@@ -242,5 +244,5 @@ def _sample(split: Split, drawn: np.ndarray, most: int) -> Split:
     return split.subset(stratified_sample(split.labels, most)) if len(split) > most else split
 
 
-def _pixels(split: Split) -> np.ndarray:
-    return split.take(np.arange(len(split)))
+def _pixels(split: Split) -> Iterator[np.ndarray]:
+    return map(split.take, chunks(len(split), chunk_size(split.image_size)))
