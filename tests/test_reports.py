@@ -224,7 +224,7 @@ def test_seeds_show_their_mean_and_spread(tiny_run, tmp_path):
 
 def test_class_scores_agree_with_scikit_learn():
     labels, predicted = np.random.default_rng(0).integers([[5], [4]], size=(2, 200))
-    options = {"labels": range(6), "zero_division": np.nan}
+    options = {"labels": range(6), "average": None, "zero_division": np.nan}
     precision, recall, _, sizes = reference.precision_recall_fscore_support(
         labels, predicted, **options
     )
