@@ -98,8 +98,9 @@ def matmul_over_rows(a: jax.Array, b: jax.Array) -> jax.Array:
     Tall, narrow matrices go in blocks of rows, which fit the cache and give each core a share.
     """
     *batch, rows, _ = a.shape
-    least = max(768, 12 * min(a.shape[-1], b.shape[-1]))
-    blocks = max(n for n in range(1, max(rows // least, 1) + 1) if rows % n == 0)
+    most = max(1024, 16 * min(a.shape[-1], b.shape[-1]))
+    fewest = -(-rows // most)
+    blocks = next((n for n in range(fewest, 4 * fewest) if rows % n == 0), 1)
     a, b = (x.reshape(-1, rows // blocks, x.shape[-1]) for x in (a, b))
     products = matmul(unfused(jnp.matrix_transpose, a), b)
     return products.reshape(*batch, blocks, *products.shape[1:]).sum(axis=-3)

@@ -92,6 +92,11 @@ class _Pick(Bilinear):
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
         """Each pixel visits the few windows that cover it, and adds up those that it won."""
+        if self.window == self.stride and self.size == tuple(
+            np.multiply(self.stride, w.shape[1:3])
+        ):
+            # The windows tile the map, so each can simply be spread over its own pixels.
+            return unfused(self._spread, w, dy).reshape(len(dy), *self.size, -1)
         covers = list(map(_covers, self.size, self.window, self.stride, dy.shape[1:3]))
 
         def collect(w: jax.Array, dy: jax.Array) -> jax.Array:
@@ -104,6 +109,11 @@ class _Pick(Bilinear):
             return functools.reduce(jnp.add, terms)
 
         return unfused(collect, w, dy)
+
+    def _spread(self, w: jax.Array, dy: jax.Array) -> jax.Array:
+        places = np.arange(np.prod(self.window), dtype=np.uint8).reshape(self.window)
+        won = w[:, :, None, :, None] == places[:, None, :, None]
+        return jnp.where(won, dy[:, :, None, :, None], 0)
 
 
 def _covers(size: int, window: int, stride: int, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
