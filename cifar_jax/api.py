@@ -73,9 +73,10 @@ def _train(config: ConfigDict, folder: RunFolder, devices: Devices, overwrite: b
         def conclude() -> None:
             evaluation = None
             if members or not folder.summary():
+                folder.forget_ending()  # such as a report of the run while it was live
                 summary, evaluation = summarise(run)
                 folder.write_summary(summary)
-            if config.log.report and (members or not (folder.path / "report.html").exists()):
+            if config.log.report and not (folder.path / "report.html").exists():
                 from cifar_jax.reports.page import write_report
 
                 logger.info("Report: %s", write_report(run, full=False, evaluation=evaluation))

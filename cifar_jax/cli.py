@@ -95,8 +95,13 @@ def _predict(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    from cifar_jax.reports.comparison import write_comparison
     from cifar_jax.reports.page import write_report
+    from cifar_jax.runs import RunFolder
 
+    if len(args.runs) > 1 and not (args.data or args.occlusion):  # no ensemble, so any classes
+        print(write_comparison([RunFolder(run) for run in args.runs], args.output))
+        return
     options = {"data": args.data, "occlusion": args.occlusion, "output": args.output}
     print(write_report(_load(args), full=True, **options))
 

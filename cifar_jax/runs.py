@@ -78,7 +78,7 @@ class RunFolder:
         write_json(self.path / "summary.json", summary)
 
     def forget_ending(self) -> None:
-        """Training goes on, so what described the last ending is out of date."""
+        """The run has gone further than its summary and report."""
         for name in ("summary.json", "report.html"):
             (self.path / name).unlink(missing_ok=True)
 

@@ -92,6 +92,12 @@ def test_an_ensemble_needs_the_same_classes(folder, tmp_path):
         cifar_jax.load([folder, other])
 
 
+def test_runs_with_different_classes_can_still_be_compared(folder, tmp_path, cli):
+    other = renamed(folder, tmp_path / "other", [*"012345678", "cat"])
+    assert cli("report", folder, other, f"--output={tmp_path / 'both.html'}")[0] == 0
+    assert "other" in (tmp_path / "both.html").read_text()
+
+
 def test_evaluate_matches_the_summary_and_lists_each_image(tiny_run, folder, cli, tmp_path):
     status, out, _ = cli("evaluate", folder, "--json", f"--output={tmp_path / 'out.csv'}")
     scores, rows = (

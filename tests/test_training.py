@@ -286,6 +286,13 @@ def test_noise_negatives_make_the_net_unsure_of_noise(tmp_path):
     assert confidence[1] < 0.6 * confidence[0]
 
 
+def test_a_report_of_the_live_run_is_replaced_when_it_ends(copied):
+    (copied / "summary.json").unlink()
+    (copied / "report.html").write_text("live")
+    summary = train(copied, {"log.report": True}).summary
+    assert f"{summary['test_accuracy']:.2%}" in (copied / "report.html").read_text()
+
+
 def test_a_newer_format_is_refused(copied):
     record = json.loads((copied / "config.json").read_text())
     (copied / "config.json").write_text(json.dumps({**record, "format_version": 99}))
