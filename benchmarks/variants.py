@@ -57,7 +57,7 @@ class Variant(NamedTuple):
 
 
 def settings_for_rehearsal(recipe: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    narrow: dict[str, Any] = {"model.width": 4 if recipe == "vgg" else 0.05}
+    narrow: dict[str, Any] = {"model.width": 0.05}
     if recipe.startswith("fast"):
         narrow = {"model.widths": (8, 8, 8)}
     if recipe == "wrn":

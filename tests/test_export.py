@@ -63,7 +63,7 @@ def test_the_crop_and_all_preprocessing_are_inside(tiny_run, tmp_path):
 @pytest.mark.parametrize(
     ("name", "size", "options"),
     [
-        ("vgg", 32, {"width": 8}),
+        ("vgg", 32, {"width": 0.06}),
         ("small_cnn_residual", 32, {}),
         ("very_deep", 24, {"width": 0.125}),
         ("nin", 24, {}),
