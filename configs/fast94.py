@@ -34,6 +34,8 @@ def get_config(variant: str = "cpu") -> ConfigDict:
         config.train.ema = 0.9
     else:
         use_muon(config, batch_size=512)
+        config.train.accumulate = 4  # 128 images at a time stay in the cache
+        config.model.stem_bias = False
         config.train.epochs = 8
         config.train.ema = 0.96
     return config

@@ -38,6 +38,7 @@ PUBLISHED = [  # name, options, input side, classes, trainable parameters
     ("wrn_28_10", {"depth": 16, "width": 0.4}, 32, 10, 2_748_890),
 ]
 LEAST_SIDES = {  # the others take any size
+    "vgg": 8,
     "very_deep": 8,
     "nin": 5,
     "vgg19_bn": 16,

@@ -3,9 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
+from jax.nn.initializers import variance_scaling
 
-from cifar_jax.models.classifier import Classifier, flatten, he_normal
+from cifar_jax.models.classifier import Classifier, flatten
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
 
 STAGES = (  # 3x3 convolutions; a pool and dropout end each stage
@@ -14,6 +16,8 @@ STAGES = (  # 3x3 convolutions; a pool and dropout end each stage
     (256, 256, 256, 256),
 )
 HIDDEN = (1024, 1024)
+
+lecun_normal = variance_scaling(1.0, "fan_in", "normal")
 
 
 class VeryDeep(Classifier):
@@ -28,15 +32,25 @@ class VeryDeep(Classifier):
     @nn.compact
     def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 8)
-        # The source's smaller weights leave the net at chance for its first thousands of steps.
-        layer: dict[str, Any] = {"kernel_init": he_normal, "dtype": self.dtype}
         x = images
         for stage in STAGES:
             for features in map(self.scaled, stage):
-                x = nn.relu(Conv(features, (3, 3), **layer)(x))
+                init = lecun_normal if x is images else near_identity
+                x = nn.relu(Conv(features, (3, 3), kernel_init=init, dtype=self.dtype)(x))
             x = Dropout(self.dropout / 2, deterministic=not train)(max_pool(x, 2))
         x = flatten(x)
         for features in map(self.scaled, HIDDEN):
-            x = Dropout(self.dropout, deterministic=not train)(nn.relu(Dense(features, **layer)(x)))
+            x = nn.relu(Dense(features, kernel_init=lecun_normal, dtype=self.dtype)(x))
+            x = Dropout(self.dropout, deterministic=not train)(x)
         # Small logits at first: the squared error has no gradient where the softmax is sure.
-        return self.classify(x, kernel_init=nn.initializers.normal(1e-3))
+        return self.classify(x, kernel_init=variance_scaling(0.1, "fan_in", "normal"))
+
+
+def near_identity(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:
+    """A 3x3 kernel whose filters each pass one input channel through, plus a little noise.
+
+    From random weights alone, so deep a net without BatchNorm idles at chance for a long time.
+    """
+    inputs, outputs = shape[2:]
+    passes = jnp.arange(inputs)[:, None] == jnp.arange(outputs) % inputs
+    return (0.3 * lecun_normal(key, shape, dtype)).at[1, 1].add(passes)
