@@ -190,10 +190,11 @@ def test_brightness_and_contrast_match_numpy():
     assert_spans(factors, 0.7, 1.3)
 
 
-def test_probability_spares_the_rest_from_the_whole_group():
+def test_probability_is_drawn_for_each_option():
     images, _ = augment({"brightness": 0.2, "zoom": 0.7, "rotate": True, "probability": 0.3})
     untouched = abs(images - IMAGE).max(axis=(1, 2, 3)) < 1e-6
-    assert untouched.mean() == pytest.approx(0.7, abs=0.08)
+    # Half of the zooms and a quarter of the turns change nothing.
+    assert untouched.mean() == pytest.approx(0.7 * (1 - 0.3 / 2) * (1 - 0.3 * 3 / 4), abs=0.08)
 
 
 def test_mixing_keeps_targets_true_to_the_pixels_and_ignores_padding():

@@ -42,7 +42,7 @@ class Augmentation:
         saturation: The range of the factor on saturation.
         brightness: The most that is added to or taken from pixels in [0, 1].
         contrast: The range of the factor on contrast.
-        probability: The share of images that get the options from `flip_vertical` to `contrast`.
+        probability: The chance, drawn for each, of the vertical flip, turn, zoom and colour.
         trivial: TrivialAugment, before all else.
         cutout: The side of a grey square, in pixels of the crop.
         mixup: Mixup's alpha; 0 for none.
@@ -107,15 +107,16 @@ class Augmentation:
             raise UserError(
                 f"augment.cutout={self.cutout} would hide all of a {crop}x{crop} image. Lower it."
             )
-        keys = iter(jax.random.split(key, 10))
+        keys = iter(jax.random.split(key, 13))
         window_key, choice_key = jax.random.split(draw.batch_key)
 
         def sometimes(changed: jax.Array, unchanged: jax.Array) -> jax.Array:
             if self.probability == 1 or changed is unchanged:
                 return changed
-            return jnp.where(chosen.reshape(-1, *[1] * (changed.ndim - 1)), changed, unchanged)
+            shape = (count, *[1] * (changed.ndim - 1))
+            chosen = jax.random.bernoulli(next(keys), self.probability, shape)
+            return jnp.where(chosen, changed, unchanged)
 
-        chosen = jax.random.bernoulli(next(keys), self.probability, (count,))
         if self.trivial:
             images = trivial_augment(next(keys), images)
 
@@ -125,11 +126,11 @@ class Augmentation:
             windows = sometimes(geometry.zoom_windows(next(keys), windows, self.zoom), windows)
         x = take_windows(images, windows, size=size, pad_mode=self.pad_mode) / 255
 
-        changed = x
         if self.flip_vertical:
-            changed = geometry.random_flip(next(keys), changed, vertical=True)
+            x = sometimes(geometry.random_flip(next(keys), x, vertical=True), x)
         if self.rotate:
-            changed = geometry.random_quarter_turn(next(keys), changed)
+            x = sometimes(geometry.random_quarter_turn(next(keys), x), x)
+        changed = x
         if self.hue or self.saturation != (1, 1):
             changed = colour.random_hue_saturation(
                 next(keys), changed, hue=self.hue, saturation=self.saturation
