@@ -14,16 +14,18 @@ from cifar_jax import metrics, parallel
 from cifar_jax.config import input_size
 from cifar_jax.data import Split
 from cifar_jax.errors import UserError
-from cifar_jax.models import create_model
+from cifar_jax.models import create_model, list_models
 from cifar_jax.models.head import logits_and_features
 from cifar_jax.parallel import Devices
 from cifar_jax.transforms.preprocess import Preprocess
-from cifar_jax.transforms.views import take_windows, view_set
+from cifar_jax.transforms.views import ViewSet, take_windows, view_set
 
 # A device's batch, in pixels: on a CPU what its caches hold, elsewhere what keeps it busy.
 BATCH_PIXELS = {"cpu": 2**16}
 ACCELERATOR_BATCH_PIXELS = 2**19
 CHUNK_PIXELS = 2**22
+
+_view_set = functools.cache(view_set)
 
 
 def build_model(config: ConfigDict, num_classes: int, dtype: Any) -> nn.Module:
@@ -97,12 +99,21 @@ class Classifier:
             sums += metrics.prediction_sums(probabilities, split.labels[rows])
         return metrics.means(parallel.sum_over_hosts(sums))
 
-    def _views(self, name: str) -> Any:
-        return view_set(name, image_size=self.image_size, crop=self.config.augment.crop)
+    def _views(self, name: str) -> ViewSet:
+        return _view_set(name, image_size=self.image_size, crop=self.config.augment.crop)
 
     @functools.cached_property
     def _replicated(self) -> Any:
-        return self.devices.replicate((self.variables, self.fitted))
+        def stored(path: Any, array: Any) -> Any:
+            # Our hidden dense layers round their kernels at each call, which is most of the work
+            # for a single image. Rounding them once gives the same result.
+            hidden = path[-1].key == "kernel" and array.ndim == 2 and path[-2].key != "head"
+            return array.astype(self.model.dtype) if hidden else array
+
+        variables = self.variables
+        if self.config.model.name in list_models():
+            variables = jax.tree.map_with_path(stored, variables)
+        return self.devices.replicate((variables, self.fitted))
 
     def _apply(
         self, pixels: np.ndarray, windows: np.ndarray, *, features: bool = False, count: int = 0

@@ -25,17 +25,18 @@ def get_config(variant: str = "cpu") -> ConfigDict:
     config.schedule.name = "linear"
     config.schedule.floor = 0.05
     config.schedule.hold = 0.09
-    config.train.resize = (0.75, 0.875, 1.0)
     config.predict.views = "shifts"
     config.predict.confident = 0.9
     if variant == "gpu":
         use_muon(config, batch_size=1536)
         config.train.epochs = 8.6
+        config.train.resize = (0.75, 0.875, 1.0)
         config.train.ema = 0.9
     else:
         use_muon(config, batch_size=512)
         config.train.accumulate = 4  # 128 images at a time stay in the cache
         config.model.stem_bias = False
-        config.train.epochs = 8
+        config.train.epochs = 10
+        config.train.resize = (0.625, 0.75, 0.875, 1.0)
         config.train.ema = 0.96
     return config

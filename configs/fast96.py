@@ -10,7 +10,7 @@ from cifar_jax.recipes import use_muon
 
 
 def get_config() -> ConfigDict:
-    config = recipes.get_config("fast94")
+    config = recipes.get_config("fast94:gpu")
     config.augment.pad = 4
     config.augment.cutout = 12
     config.model.widths = (128, 384, 512)

@@ -8,7 +8,9 @@ def test_a_kaggle_submission_scores_what_evaluate_says(real_data, tmp_path, cli)
     flags = ["--config.train.epochs=3", "--config.train.batch_size=50", "--config.devices=1"]
     flags += [f"--config.data.source={real_data / 'kaggle'}", "--config.data.limit=900"]
     assert cli("--config=small_cnn", f"--workdir={tmp_path}", *flags)[0] == 0
-    submission = cli("predict", tmp_path, f"--images={real_data / 'kaggle/test'}", "--format=kaggle")
+    submission = cli(
+        "predict", tmp_path, f"--images={real_data / 'kaggle/test'}", "--format=kaggle"
+    )
     ours = list(csv.reader(submission[1].splitlines()))
     answers = list(csv.reader((real_data / "kaggle-answers.csv").read_text().splitlines()))
     assert [row[0] for row in ours] == [row[0] for row in answers]
