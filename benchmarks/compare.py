@@ -28,8 +28,8 @@ class Family(NamedTuple):
 FAMILIES = {
     "vgg": Family("vgg"),
     "small_cnn": Family("small_cnn", large_batch=(1024, 4096)),
-    "very_deep": Family("very_deep"),
-    "nin": Family("nin"),
+    "very_deep": Family("very_deep", large_batch=(256, 4096)),
+    "nin": Family("nin", large_batch=(256, 4096)),
     "vgg_bn_drop": Family("vgg_bn_drop"),
     "periscope_slim": Family("periscope:slim", 64, (64, 512), places=True),
     "periscope_smarter": Family("periscope:smarter", 32, (32, 512), places=True),

@@ -33,14 +33,14 @@ def alternate(sides: Mapping[Name, Work], *, seconds: float, rounds: int) -> dic
         work(1)  # compiles and allocates
     repeats = dict.fromkeys(sides, 1)
     samples: dict[Name, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds):
+    for _ in range(1 + rounds):  # the first is dropped: the heap grows for a few steps
         for name, work in sides.items():
             _wait_until_idle()
             # A turn that proves too short is only more warm-up.
             while (elapsed := _turn(work, repeats[name])) < seconds / 2:
                 repeats[name] = math.ceil(repeats[name] * min(seconds / elapsed, 100))
             samples[name].append(elapsed / repeats[name])
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
 def _turn(work: Work, repeats: int) -> float:

@@ -21,7 +21,7 @@ from cifar_jax.transforms.preprocess import Preprocess
 from cifar_jax.transforms.views import ViewSet, take_windows, view_set
 
 # A device's batch, in pixels: on a CPU what its caches hold, elsewhere what keeps it busy.
-BATCH_PIXELS = {"cpu": 2**16}
+BATCH_PIXELS = {"cpu": 3 * 2**16}
 ACCELERATOR_BATCH_PIXELS = 2**19
 CHUNK_PIXELS = 2**22
 
@@ -118,12 +118,12 @@ class Classifier:
     def _apply(
         self, pixels: np.ndarray, windows: np.ndarray, *, features: bool = False, count: int = 0
     ) -> np.ndarray:
-        """[V, N, ...]. Batches have one of a few sizes, so that few programs compile."""
+        """[V, N, ...]. A device's batch is a power of two, so that few programs compile."""
         devices = self.devices.local
         budget = BATCH_PIXELS.get(devices.platform, ACCELERATOR_BATCH_PIXELS)
         rows = _power_of_two_below(max(budget // self.input_size**2, 8))
-        while rows > 1 and max(rows // 8, 1) * len(devices) >= (count or len(pixels)):
-            rows = max(rows // 8, 1)
+        while rows > 1 and rows // 2 * len(devices) >= (count or len(pixels)):
+            rows //= 2
         forward = _compile_forward(self.model, self.input_size, features, devices)
 
         batch = rows * len(devices)

@@ -35,7 +35,7 @@ def test_sides_take_turns_and_a_slow_turn_does_not_count(monkeypatch):
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     sides = {"a": side("a", [99, 2, 50, 2]), "b": side("b", [99, 0.25, 0.25, 0.25, 0.25])}
     assert timing.alternate(sides, seconds=1, rounds=3) == {"a": 2, "b": 0.25}
-    assert "".join(turns) == "ab" + "abb" + "ab" + "ab"  # b's first turn was too short
+    assert "".join(turns) == "ab" + "abb" + "ab" * 3  # b's first turn was too short
 
 
 @pytest.mark.parametrize("recipe", [*(f.recipe for f in compare.FAMILIES.values()), "fast96"])
