@@ -33,7 +33,7 @@ def test_sides_take_turns_and_a_slow_turn_does_not_count(monkeypatch):
         return work
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    sides = {"a": side("a", [99, 2, 50, 2]), "b": side("b", [99, 0.25, 0.25, 0.25, 0.25])}
+    sides = {"a": side("a", [99, 9, 2, 50, 2]), "b": side("b", [99, *[0.25] * 5])}
     assert timing.alternate(sides, seconds=1, rounds=3) == {"a": 2, "b": 0.25}
     assert "".join(turns) == "ab" + "abb" + "ab" * 3  # b's first turn was too short
 

@@ -55,9 +55,15 @@ def _candidates(x: jax.Array, window: Pair, stride: Pair) -> list[jax.Array]:
     ]
 
 
+def _maxima(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
+    return functools.reduce(jnp.maximum, _candidates(x, window, stride))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _pool(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
-    return functools.reduce(jnp.maximum, _candidates(x, window, stride))
+    """What prediction runs. Fused with the layers before, it would redo them for each window."""
+    find = functools.partial(_maxima, window=window, stride=stride)
+    return lax.platform_dependent(x, cpu=functools.partial(unfused, find), default=find)
 
 
 @_pool.defjvp
