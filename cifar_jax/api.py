@@ -147,5 +147,5 @@ def _memory_advice(config: ConfigDict) -> Iterator[None]:
         raise UserError(
             f"Out of memory. Lower train.batch_size (now {config.train.batch_size}), or keep it "
             f"and set train.accumulate={2 * config.train.accumulate}; train.feed=streaming keeps "
-            "the data off the device."
+            "the data off the device. A lower data.image_size helps too."
         ) from error

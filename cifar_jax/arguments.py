@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from cifar_jax.config import COMBINATIONS, PRECISIONS, VIEWS
 from cifar_jax.errors import UserError, suggest
+from cifar_jax.files import local_path
 
 OVERRIDE = "--config."
 COMMANDS = {
@@ -66,7 +67,12 @@ def _train_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--config", required=True, metavar="RECIPE", help="a name or file, then :VARIANT if any")
-    add("--workdir", type=Path, metavar="DIR", help="default: runs/RECIPE, marked with overrides")
+    add(
+        "--workdir",
+        type=local_path,
+        metavar="DIR",
+        help="default: runs/RECIPE, marked with overrides",
+    )
     add("--overwrite", action="store_true", help="delete the run that the folder holds")
     add = parser.add_argument_group("several hosts").add_argument
     add("--distributed", action="store_true", help="let JAX detect Slurm or a TPU pod")
@@ -96,23 +102,33 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
     if command == "evaluate":
         add("--split", choices=("train", "val", "test"), help="default: test, if there is one")
         add("--json", action="store_true", help="print one JSON object")
-        add("--output", type=Path, metavar="FILE", help="list predicted and true classes, as CSV")
+        add("--output", type=_file, metavar="FILE", help="list predicted and true classes, as CSV")
     elif command == "predict":
-        add("--images", type=Path, required=True, metavar="PATH", help="a file or a folder")
+        add("--images", type=local_path, required=True, metavar="PATH", help="a file or a folder")
         add("--format", choices=("csv", "kaggle", "miniplaces", "miniplaces-names"), default="csv")
         add("--top", type=_positive, metavar="K", help="classes to list; default 1, MiniPlaces 5")
-        add("--output", type=Path, metavar="FILE", help="default: standard output")
+        add("--output", type=_file, metavar="FILE", help="default: standard output")
     elif command == "report":
         add("--occlusion", action="store_true", help="show where the net looked in its mistakes")
-        add("--output", type=Path, metavar="FILE", help="default: RUN/report.html, comparison.html")
+        add(
+            "--output", type=_file, metavar="FILE", help="default: RUN/report.html, comparison.html"
+        )
     elif command == "export":
         add("--format", choices=("stablehlo", "safetensors"), required=True)
-        add("--output", type=Path, required=True, metavar="FILE")
+        add("--output", type=_file, required=True, metavar="FILE")
     elif command == "occlude":
         add("--images", choices=("mistakes", "all"), default="mistakes", help="of the training set")
         add("--limit", type=_positive, metavar="N", help="use only so many images")
-        add("--output", type=Path, required=True, metavar="DIR")
+        add("--output", type=local_path, required=True, metavar="DIR")
     return parser
+
+
+def _file(text: str) -> Path:
+    """Outputs replace their path whole, which suits no folder, device or link."""
+    path = local_path(text)
+    if path.exists() and not path.is_file():
+        raise UserError(f"--output={text} is a folder or a device. Name an ordinary file.")
+    return path.resolve() if path.is_symlink() else path
 
 
 def _positive(text: str) -> int:

@@ -84,7 +84,13 @@ class Checkpoints:
         """The variables of the `best` or `latest` checkpoint, or of a kept epoch."""
 
         def read(newest: int) -> dict[str, Any]:
-            return self._read(self._choose(which, self._progress(newest)), "weights")
+            step = self._choose(which, self._progress(newest))
+            try:
+                return self._read(step, "weights")
+            except Damaged:
+                if step == newest and which in ("best", "latest"):
+                    raise
+                raise self._damage() from None  # an older one is no stand-in for this
 
         return self._newest_sound(read)
 
@@ -134,9 +140,12 @@ class Checkpoints:
                     step,
                 )
             return result
-        raise UserError(
+        raise self._damage()
+
+    def _damage(self) -> UserError:
+        return UserError(
             f"The checkpoint needed from {self.folder} is damaged. Restore a copy of the folder, "
-            "choose another with --checkpoint, or train again with --overwrite."
+            "try --checkpoint=latest, or train again with --overwrite."
         )
 
     def _choose(self, which: str | int, progress: Progress) -> int:

@@ -1,12 +1,13 @@
 """Every setting: its default and the values it may take. docs/config.md says what each means."""
 
+import difflib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict, FieldReference
 
-from cifar_jax.errors import UserError, suggest
+from cifar_jax.errors import UserError
 
 # A rate at which each optimizer trains all our nets, with BatchNorm or without.
 LEARNING_RATES = {
@@ -212,6 +213,12 @@ def _with_tuples(value: Any) -> Any:
     return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, str | int | float)
+
+
 def assign(config: ConfigDict, key: str, value: Any) -> None:
     """Set a dotted key, or say what is wrong with the key or the value."""
     group, _, name = key.rpartition(".")
@@ -226,10 +233,12 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
         if not sound and not (value is None and setting.default is None):
             raise UserError(f"{key} cannot be {value!r}. {setting.remedy}")
     elif group != "model":
-        namesakes = [known for known in SETTINGS if known.endswith(f".{name}")]
-        siblings = [known for known in SETTINGS if known.startswith(f"{group}.")]
-        remedy = suggest(key, namesakes or siblings or SETTINGS)
+        namesakes = [k for k in SETTINGS if k.endswith(f".{name}") or k == f"{key}.name"]
+        near = namesakes or difflib.get_close_matches(key, SETTINGS, n=1, cutoff=0.7)
+        remedy = f"Did you mean {' or '.join(near)}?" if near else "docs/config.md lists them."
         raise UserError(f"There is no setting {key}. {remedy}")
+    elif not _is_plain(value):
+        raise UserError(f"{key} cannot be saved with the run. Use numbers, text or tuples of them.")
     (config[group] if group else config)[name] = value
 
 

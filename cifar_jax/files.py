@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -17,6 +18,13 @@ from cifar_jax.errors import UserError
 def cache_dir() -> Path:
     """The home of downloads, decoded data and compiled programs."""
     return Path(os.environ.get("CIFAR_JAX_CACHE") or platformdirs.user_cache_dir("cifar_jax"))
+
+
+def local_path(text: str | Path) -> Path:
+    """A path as a user typed it. Shells leave a `~` after `--flag=` alone."""
+    if re.match(r"\w{2,}:/", str(text)):  # Path() would make a local folder of gs://bucket
+        raise UserError(f"{text} is not a local path. Mount it, and give the mounted path.")
+    return Path(text).expanduser()
 
 
 @contextlib.contextmanager

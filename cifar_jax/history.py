@@ -24,19 +24,27 @@ class Listener:
 
 
 def best_epoch(history: Sequence[Epoch], select: str) -> Epoch:
-    """The first epoch to reach the best validation score; without validation, the last epoch."""
+    """The epoch to deliver; without validation, the last. On small sets accuracy often ties."""
     if history[-1]["val_accuracy"] is None:
         return history[-1]
     if select == "loss":
         return min(history, key=lambda epoch: epoch["val_loss"])
-    return max(history, key=lambda epoch: epoch["val_accuracy"])
+    return max(history, key=lambda epoch: (epoch["val_accuracy"], -epoch["val_loss"]))
+
+
+def _last_improvement(history: Sequence[Epoch], select: str) -> int:
+    """The first epoch to reach the best score: a tie is no improvement."""
+    best, score = best_epoch(history, select), f"val_{select}"
+    if best[score] is None:
+        return best["epoch"]
+    return next(epoch["epoch"] for epoch in history if epoch[score] == best[score])
 
 
 def out_of_patience(history: Sequence[Epoch], select: str, patience: int, growth: float) -> bool:
     """A best at epoch e earns a budget of max(e + patience, growth * e) epochs."""
     if not patience or not history:
         return False
-    best = best_epoch(history, select)["epoch"]
+    best = _last_improvement(history, select)
     return len(history) >= max(best + patience, math.floor(growth * best))
 
 
@@ -45,7 +53,7 @@ def plateau_divisor(history: Sequence[Epoch], select: str, patience: int) -> int
     divisor = last_event = 0
     for epoch in range(1, len(history) + 1):
         divisor += 1
-        if best_epoch(history[:epoch], select)["epoch"] == epoch:
+        if _last_improvement(history[:epoch], select) == epoch:
             last_event = epoch
         elif epoch - last_event >= patience:
             divisor, last_event = 2 * divisor, epoch

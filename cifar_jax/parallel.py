@@ -34,7 +34,13 @@ class Devices:
     def select(cls, count: int = 0) -> "Devices":
         """`count` devices, the same number from each host; 0 takes all."""
         prepare()
-        hosts, available = jax.process_count(), jax.device_count()
+        try:
+            hosts, available = jax.process_count(), jax.device_count()
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"JAX cannot start its devices ({str(error)[:200] or 'none found'}). "
+                "Install the cuda or tpu extra, or set JAX_PLATFORMS=cpu."
+            ) from error
         if count > available or count % hosts:
             each = f", and a multiple of the {hosts} hosts" if hosts > 1 else ""
             raise UserError(f"devices={count} cannot be met. Use at most {available}{each}.")

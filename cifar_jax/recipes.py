@@ -53,6 +53,8 @@ def get_config(recipe: str | Path) -> ConfigDict:
         raise UserError(
             f"{where}: {reason[0].split(' Other fields')[0]} See docs/config.md."
         ) from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {path} returns no settings. End it with `return config`.")
     if not _from_defaults(config):
         config = resolve(config)
     config.recipe = f"{path.stem}:{variant}" if variant else path.stem
@@ -150,6 +152,8 @@ def default_workdir(config: ConfigDict, recipe: ConfigDict) -> Path:
         text = f"{value:g}" if isinstance(value, float) else str(value)
         if key in PATH_KEYS:
             text = Path(text).name
+            if Path(value).is_relative_to(Path.cwd()):  # so that the project can move
+                value = changes[key] = Path(value).relative_to(Path.cwd()).as_posix()
         text = re.sub(r"[^\w.+-]+", "_", text).strip("_")
         ambiguous = sum(known.endswith(f".{name}") for known in SETTINGS) > 1
         marks.append(text if name == "name" else f"{group + '.' if ambiguous else ''}{name}={text}")

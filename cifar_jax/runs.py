@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 
 from cifar_jax.config import flatten, resolve
 from cifar_jax.errors import UserError
-from cifar_jax.files import atomic, write_json, write_text
+from cifar_jax.files import atomic, local_path, write_json, write_text
 from cifar_jax.history import Epoch
 
 FORMAT_VERSION = 1
@@ -40,9 +40,7 @@ FREE_KEYS = ("devices", "train.max_steps", "train.feed", "data.source", "data.ex
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        if "://" in str(path):
-            raise UserError(f"{path} is not a local folder. Mount it, and give the mounted path.")
+        self.path = local_path(path)
 
     def record(self) -> dict[str, Any]:
         """config.json: the settings, and beside them facts about the data and the software."""
@@ -155,6 +153,8 @@ class RunFolder:
         self, config: ConfigDict, old_data: dict[str, str], new_data: dict[str, str]
     ) -> None:
         old, new = flatten(self.config()), flatten(config)
+        for settings in (old, new):  # the parent may have moved, or be gone
+            settings["init_from"] = Path(settings["init_from"]).name
         changes = [
             f"{key} (was {old.get(key)!r}, now {new.get(key)!r})"
             for key in sorted({*old, *new} - {"recipe"})

@@ -24,5 +24,5 @@ def get_config() -> ConfigDict:
     config.schedule.warmup = 0.1
     config.train.epochs = 30
     config.train.batch_size = 64
-    config.train.select = "loss"  # on 216 images, accuracy ties too often to choose by
+    config.train.select = "loss"  # 216 images are too few to choose by accuracy
     return config

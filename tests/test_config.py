@@ -10,6 +10,7 @@ from tiny import ROOT
 
 import cifar_jax
 from cifar_jax import recipes
+from cifar_jax.arguments import parse
 from cifar_jax.config import LEARNING_RATES, SETTINGS, defaults, flatten, resolve
 from cifar_jax.errors import UserError
 
@@ -75,6 +76,9 @@ def test_a_mistyped_key_in_python_is_refused():
         ("--config=digits:big", "no variants"),
         ("--config=periscope:slimm", "Did you mean slim?"),
         ("--epochs=3", "--epochs=3"),
+        ("--config.optimizer=adam", "Did you mean optimizer.name?"),
+        ("--config.lr=0.1", "docs/config.md"),
+        ("--config.model.width={1}", "model.width cannot be saved"),
     ],
 )
 def test_a_mistake_is_one_error_line_and_claims_no_folder(cli, tmp_path, flag, words):
@@ -103,6 +107,26 @@ def test_default_folders_are_readable_and_distinct(tmp_path):
     namesakes = [workdir("vgg", data__source=f"{tmp_path}/{side}/data") for side in "ab"]
     assert namesakes[0] != namesakes[1]
     assert namesakes[0].startswith("runs/vgg-source=data")
+
+
+def test_a_moved_project_keeps_its_default_folders(tmp_path, monkeypatch):
+    names = set()
+    for project in "ab":
+        (tmp_path / project / "sets/data").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / project)
+        names.add(workdir("vgg", data__source="sets/data"))
+    assert len(names) == 1
+
+
+def test_paths_on_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    assert parse(["evaluate", "run", "--output=~/a.csv"]).output == tmp_path / "a.csv"
+    assert parse(["evaluate", "run", "--output=~/link"]).output == (tmp_path / "target").resolve()
+    with pytest.raises(UserError, match="ordinary file"):
+        parse(["evaluate", "run", "--output=~"])
+    with pytest.raises(UserError, match="not a local path"):
+        parse(["--config=vgg", "--workdir=bucket://run"])
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -140,6 +140,7 @@ def test_patience_expands_with_the_best_epoch(best, last):
 
 def test_selection_by_loss_and_without_validation():
     assert best_epoch(history_of([1, 2, 3]), "loss")["epoch"] == 2
+    assert best_epoch(history_of([3, 3, 3]), "accuracy")["epoch"] == 2
     assert best_epoch(history_of([None] * 3), "loss")["epoch"] == 3
 
 

@@ -102,6 +102,21 @@ def test_the_best_and_the_latest_are_both_kept(tmp_path, worsening):
     assert sorted(int(p.parent.name) for p in folder.glob("checkpoints/*/training")) == [8, 96]
 
 
+def test_a_damaged_best_checkpoint_is_not_replaced_by_another(tmp_path, worsening):
+    train(tmp_path)
+    (tmp_path / "checkpoints/8/weights/_METADATA").write_text("")
+    with pytest.raises(UserError, match="--checkpoint=latest"):
+        cifar_jax.load(tmp_path)
+    assert "params" in weights(tmp_path)
+
+
+def test_fine_tuning_resumes_without_its_parent(copied, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train("child", {"init_from": copied.name, "train.max_steps": 8})
+    shutil.rmtree(copied)
+    assert len(train("child", {"init_from": copied.name}).history) == 3
+
+
 def test_plateaus_and_patience_survive_a_resume(tmp_path, worsening):
     changes = {
         "train.epochs": 20,

@@ -212,7 +212,9 @@ class Trainer:
         variables = {"params": params, **state.model_state}
         if statistics := variables.get("batch_stats"):
             calibrate = compile_calibration(self.plan.method.model, self.devices)
-            size = min(CALIBRATION_BATCH, len(self.sample))
+            # Without gradients, a few training batches' worth fits wherever one does.
+            fits = 4 * self.plan.order.batch_size // self.plan.parts
+            size = min(CALIBRATION_BATCH, len(self.sample), max(fits, 16))
             for seen in range(len(self.sample) // size):
                 rows = self.devices.split(seen * size + np.arange(size), fill=-1)
                 shard = self.sample[rows], rows >= 0

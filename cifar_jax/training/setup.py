@@ -27,6 +27,7 @@ from cifar_jax.transforms.preprocess import Preprocess, check_zca_size, fit_prep
 from cifar_jax.transforms.views import view_set
 
 MOST_FITTED_EXAMPLES = 200_000  # over 100 for each feature of a 24x24 ZCA
+MOST_SAMPLE_PIXELS = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +141,8 @@ def sample_inputs(plan: Plan, preprocess: Preprocess) -> np.ndarray:
     """Plain training images as the model gets them, to fit its stem and BatchNorm statistics."""
     train = plan.data.train
     assert train is not None
-    index = _spread(len(train), int(np.clip(len(train) // 48, 512, 1024)))
+    count = min(np.clip(len(train) // 48, 512, 1024), MOST_SAMPLE_PIXELS // train.image_size**2)
+    index = _spread(len(train), int(count))
     np.random.default_rng(0).shuffle(index)  # sources are often sorted by class
     window = _windows(plan.config, "plain")[0]
     return np.asarray(view_inputs(train.take(index), window, preprocess, input_size(plan.config)))

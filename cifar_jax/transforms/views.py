@@ -48,6 +48,7 @@ def view_set(name: str, *, image_size: int, crop: int = 0) -> ViewSet:
         "crops18": grid(crop),
         "crops36": grid(crop) + grid((image_size + crop) // 2),
     }.get(name, [(centre, centre, crop)])
+    squares = list(dict.fromkeys(squares))  # a grid has no room where the crop is the image
     mirrors = (0,) if name == "plain" else (0, 1)
     windows = np.array([(*square, mirror) for square in squares for mirror in mirrors], np.int32)
     weights = np.ones(len(windows), np.float32)
