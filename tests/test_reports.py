@@ -164,6 +164,8 @@ def test_without_its_data_a_report_keeps_the_curves(tiny_run, digits, tmp_path, 
 
 
 class Headless(nn.Module):
+    dtype: str = "float32"
+
     @nn.compact
     def __call__(self, images, *, train):
         return images.reshape(len(images), -1)[:, 90:100]

@@ -283,7 +283,9 @@ def test_fine_tuning_keeps_the_body_and_renews_the_head_for_other_classes(
     source = save_digits(tmp_path / "d.npz", digits, names="abcdefghij")
     params = train(tmp_path / "other", {**frozen, "data.source": source}).variables["params"]
     assert_same_weights(params["Conv_1"], parent["Conv_1"], 1e-6)
-    assert np.abs(params["head"]["kernel"] - parent["head"]["kernel"]).max() > 0.1
+    fresh = train(tmp_path / "fresh", {**frozen, "init_from": ""}).variables["params"]
+    assert_same_weights(params["head"], fresh["head"], 1e-6)
+    assert not np.allclose(params["head"]["kernel"], parent["head"]["kernel"], atol=1e-3)
     with pytest.raises(UserError, match=r"model\.width=0\.125"):
         train(tmp_path / "wide", {**frozen, "model.width": 0.25})
     assert not (tmp_path / "wide").exists()

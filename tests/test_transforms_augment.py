@@ -202,7 +202,7 @@ def test_mixing_keeps_targets_true_to_the_pixels_and_ignores_padding():
     greys = np.arange(COUNT, dtype=np.uint8)
     flat = np.broadcast_to(greys[:, None, None, None], COPIES.shape)
     partner_shares = {"mixup": [], "cutmix": []}
-    for step in range(12):
+    for step in range(48):
         images, targets = augment(
             {"mixup": 0.4, "cutmix": 1.0}, flat, seed=step, step=step, real=real
         )
