@@ -133,8 +133,8 @@ class RunFolder:
                 record = self.record()
             except UserError as error:
                 raise UserError(
-                    f"{self.path} holds a {used[-1]} that this version of cifar_jax cannot call "
-                    "its own. Use another --workdir."
+                    f"{self.path} holds {used[-1]}, but is no run that this cifar_jax can open. "
+                    "Use another --workdir."
                 ) from error
         if overwrite:
             self._clear()
