@@ -60,9 +60,9 @@ def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
         source = random_images(size=128, classes=100, count=512)
     else:
         source = args.data or random_images()
-    changes = {"data.source": str(source), "precision": args.precision}
+    changes: dict[str, Any] = {"data.source": str(source), "precision": args.precision}
     if batch := args.batch or (on_cpu and family.cpu_batch):
-        changes["train.batch_size"] = batch
+        changes |= {"train.batch_size": batch, "train.accumulate": 1}
     training = ours.Training(family.recipe, changes)
 
     config, classes = training.config, len(training.plan.data.class_names)

@@ -285,7 +285,6 @@ def _check_together(config: ConfigDict) -> None:
         "Lower them or raise train.batch_size.": (
             data.extra_slots + data.noise_slots >= train.batch_size
         ),
-        "train.accumulate exceeds train.batch_size. Lower it.": train.accumulate > train.batch_size,
         "train.resize changes the input size, which preprocess.zca and preprocess.scale=feature "
         "fix. Turn one of them off.": (
             train.resize and (config.preprocess.zca or config.preprocess.scale == "feature")

@@ -16,10 +16,10 @@ def get_config() -> ConfigDict:
     config.augment.pad = 1
     config.augment.pad_mode = "zero"
     config.model.name = "small_cnn"
-    config.model.width = 0.5
     config.model.batch_norm = True
+    config.loss.label_smoothing = 0.1
     config.optimizer.name = "adam"
-    config.optimizer.learning_rate = 3e-3
+    config.optimizer.learning_rate = 2e-3
     config.schedule.name = "cosine"
     config.schedule.warmup = 0.1
     config.train.epochs = 30

@@ -30,6 +30,7 @@ def get_config(variant: str = "slim") -> ConfigDict:
     config.schedule.floor = 10**-2.5
     config.train.epochs = 30
     config.train.batch_size = 256
+    config.train.accumulate = 4  # in one piece, a batch takes over 5 GB on a CPU
     config.predict.views = "crops18"
     config.predict.combine = "median"
     return config

@@ -16,6 +16,7 @@ TINY = {
     "devices": 2,
     "precision": "float32",
     "data.limit": 256,
+    "loss.label_smoothing": 0.0,
     "train.epochs": 3,
     "train.batch_size": 32,
     "train.select": "accuracy",

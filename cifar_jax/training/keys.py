@@ -11,6 +11,7 @@ class Stream(enum.IntEnum):
     EXTRA_ORDER = 2
     STEP = 3  # then folded with the step and the device
     IMAGE = 4  # draws that stay with an image for the whole run
+    BATCH = 5  # draws that a whole batch shares, over all its parts and devices
 
 
 def stream_key(seed: int | jax.Array, stream: int | jax.Array) -> jax.Array:

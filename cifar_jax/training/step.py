@@ -110,9 +110,10 @@ def train_step(
     scale = state.loss_scale if scaled else 1.0
     count = total(batch.mask.sum(), axis_name)
     step_key = jax.random.fold_in(stream_key(seed, Stream.STEP), state.step)
+    shared_key = jax.random.fold_in(stream_key(seed, Stream.BATCH), state.step)
 
     def loss_of(params: Any, model_state: Any, part: Batch, part_key: jax.Array) -> Any:
-        shared_key, own_key = jax.random.split(part_key)
+        _, own_key = jax.random.split(part_key)
         augment_key, noise_key, dropout_key = jax.random.split(device_key(own_key, axis_name), 3)
         pixels = part.images
         if method.noise:
