@@ -7,6 +7,7 @@ whole or not at all, and older ones go only after it has, so there is always one
 import dataclasses
 import json
 import logging
+import os
 import re
 import shutil
 import zlib
@@ -184,8 +185,7 @@ class Checkpoints:
                 try:
                     _orbax().save(draft / name, tree)
                 except Exception as error:  # Orbax and TensorStore raise many kinds
-                    reason = re.search(r"OS error \d+: \w+ ([^\]]+)", str(error))
-                    raise OSError(reason[1] if reason else str(error)[:200]) from error
+                    raise OSError(_reason(error)) from error
             (draft / "progress.json").write_text(json.dumps(progress))
             checksums = {
                 item.name: {
@@ -223,6 +223,12 @@ def _orbax() -> ocp.Checkpointer:
     # Weights hardly compress, and trying takes a core from training.
     handler = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _reason(error: Exception) -> str:
+    """The system's own words, out of TensorStore's page of them."""
+    number = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))
+    return os.strerror(int(number[1] or number[2])) if number else str(error)[:200]
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:

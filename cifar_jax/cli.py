@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 def main(argv: Sequence[str] | None = None) -> None:
     sys.path.append(str(Path.cwd()))  # for `model.name=module:Class` beside the user
+    sys.unraisablehook = _unless_after_failed_save
     try:
         args = parse(sys.argv[1:] if argv is None else argv)
         COMMANDS[args.command](args)
@@ -38,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except OSError as error:
         _fail(f"Error: {error}. Check the path, its permissions and the free space.", 1)
+
+
+def _unless_after_failed_save(unraisable: Any) -> None:
+    """When one of Orbax's writes fails, each of the others reports that nobody is waiting."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _fail(message: str, status: int) -> NoReturn:

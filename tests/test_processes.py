@@ -92,7 +92,7 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_spares_the_checkpoint(tmp_p
         [*command, *tiny_flags(tmp_path)], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 1
-    assert "Error: Cannot write" in result.stderr
+    assert "File too large" in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
     assert_same_weights(weights(tmp_path), before)
 
