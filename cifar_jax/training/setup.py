@@ -39,6 +39,7 @@ class Plan:
     extra: Split | None
     fingerprints: dict[str, str]
     order: Order
+    parts: int  # of each batch, whose gradients are accumulated
     method: Method
 
     @property
@@ -49,10 +50,6 @@ class Plan:
     def parameters(self) -> int:
         shapes = variable_shapes(self.method.model, input_size(self.config))
         return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
-
-    @property
-    def parts(self) -> int:
-        return min(self.config.train.accumulate, self.order.batch_size)
 
     @property
     def sizes(self) -> list[int]:
@@ -104,7 +101,7 @@ def make_plan(config: ConfigDict, devices: Devices) -> Plan:
         noise=config.data.noise_slots > 0,
         devices=devices,
     )
-    plan = Plan(config, data, extra, fingerprints, order, method)
+    plan = Plan(config, data, extra, fingerprints, order, parts, method)
     shapes = [variable_shapes(model, size) for size in {input_size(config), *plan.sizes}]
     if any(other != shapes[0] for other in shapes):
         raise UserError(
