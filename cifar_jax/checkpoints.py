@@ -215,8 +215,10 @@ class Checkpoints:
 
 
 def _orbax() -> ocp.Checkpointer:
-    # Orbax logs a traceback of each error that it then raises, and that we explain.
-    logging.getLogger("absl").addFilter(_is_not_from_orbax)
+    # Orbax logs a traceback of each error that it then raises, and that we explain. It also
+    # abandons the writes beside a failed one, and asyncio logs those whenever they are collected.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(_is_not_from_orbax)
     # The state is replicated, so each host reads and writes whole arrays by itself.
     host = parallel.host_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
@@ -232,7 +234,8 @@ def _reason(error: Exception) -> str:
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    return "orbax" not in record.pathname
+    # An abandoned write is known by the name of Orbax's code or of its temporary folder.
+    return "orbax" not in record.pathname + record.getMessage()
 
 
 def _checksum(path: Path) -> int:

@@ -64,10 +64,8 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
 
 
 def test_signals_and_kills_leave_the_run_equal_to_an_uninterrupted_one(tmp_path):
-    changes = {**LONG, "train.epochs": 3 * (KILLS + 3), "train.ema": 0.9}
-    whole = cifar_jax.train(
-        tiny_config({**changes, "log.checkpoint_minutes": 5}), tmp_path / "whole"
-    )
+    # However late a signal comes, the run has not ended.
+    changes = {**LONG, "train.epochs": 1000, "schedule.warmup": 0.0, "train.ema": 0.9}
     folder, chance = tmp_path / "broken", random.Random(0)
     for number in [signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * KILLS]:
         process = start(*tiny_flags(folder, changes))
@@ -78,7 +76,10 @@ def test_signals_and_kills_leave_the_run_equal_to_an_uninterrupted_one(tmp_path)
         if number != signal.SIGKILL:
             assert result.returncode == 128 + number
             assert result.stderr.endswith("The same command resumes.\n")
+    end = RunFolder(folder).history()[-1]["step"] + 3 * 8
+    changes |= {"train.max_steps": end, "log.checkpoint_minutes": 5}
     assert launch(*tiny_flags(folder, changes)).returncode == 0
+    whole = cifar_jax.train(tiny_config(changes), tmp_path / "whole")
     assert untimed(RunFolder(folder).history()) == untimed(whole.history)
     for checkpoint in ("best", "latest"):
         assert_same_weights(weights(folder, checkpoint), weights(tmp_path / "whole", checkpoint))

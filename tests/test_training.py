@@ -1,5 +1,6 @@
 """Whole runs in this process: what they write, choose, refuse and resume."""
 
+import asyncio
 import json
 import shutil
 
@@ -209,6 +210,15 @@ def test_a_failed_last_save_fails_the_run_and_spares_the_one_before(tmp_path, mo
     assert (status, "No space left" in err) == (1, True)
     assert not (tmp_path / "summary.json").exists()
     assert_same_weights(weights(tmp_path), weights(tmp_path, 2))
+
+
+def test_writes_that_orbax_abandons_are_not_logged(tiny_run, caplog):
+    loop = asyncio.new_event_loop()
+    for folder in ("weights.orbax-checkpoint-tmp", "unrelated"):
+        loop.create_future().set_exception(ValueError(f"Error writing {folder}"))
+    loop.close()
+    (record,) = caplog.records
+    assert "unrelated" in record.getMessage()
 
 
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
