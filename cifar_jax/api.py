@@ -68,7 +68,7 @@ def _train(config: ConfigDict, folder: RunFolder, devices: Devices, overwrite: b
                 progress = Trainer(plan, folder, parent, listeners).run()
             summarise = functools.partial(summaries.of_run, plan, progress)
         parallel.sum_over_hosts(0)  # the first host has finished saving
-        run = load(folder.path, model=config.model.name)
+        run = load(folder.path, model=config.model.name, devices=config.devices)
 
         def conclude() -> None:
             evaluation = None

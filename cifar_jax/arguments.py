@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from cifar_jax.config import COMBINATIONS, PRECISIONS, VIEWS
 from cifar_jax.errors import UserError, suggest
 from cifar_jax.files import local_path
+from cifar_jax.settings import COMBINATIONS, PRECISIONS, VIEWS
 
 OVERRIDE = "--config."
 COMMANDS = {

@@ -91,7 +91,7 @@ def metered(chunks: Iterable[np.ndarray], total: int) -> Iterator[np.ndarray]:
 def _dataset(run: Run, data: str | None, size: int) -> Dataset:
     """The run's own data is split as in training, wherever it lies now; other data is as it is."""
     dataset = load_dataset(data or run.config.data.source, size)
-    if _is_own(run, data):
+    if _is_own(run, data, dataset if size == run.members[0].image_size else None):
         return split_dataset(dataset, **split_settings(run.config))
     if data is None:
         source = run.config.data.source
@@ -102,8 +102,9 @@ def _dataset(run: Run, data: str | None, size: int) -> Dataset:
     return dataset
 
 
-def _is_own(run: Run, data: str | None) -> bool:
-    dataset = load_dataset(data or run.config.data.source, run.members[0].image_size)
+def _is_own(run: Run, data: str | None, loaded: Dataset | None = None) -> bool:
+    """Whether the run was trained on this data. A fingerprint holds for one image size."""
+    dataset = loaded or load_dataset(data or run.config.data.source, run.members[0].image_size)
     return dataset.fingerprint == run.member_folders[0].record()["fingerprints"]["data.source"]
 
 

@@ -19,6 +19,7 @@ from cifar_jax.errors import UserError
 from cifar_jax.history import Epoch
 from cifar_jax.parallel import Devices
 from cifar_jax.runs import RunFolder
+from cifar_jax.settings import check
 from cifar_jax.transforms.preprocess import Preprocess
 
 logger = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ def load(
     combine: str | None = None,
     precision: str | None = None,
     model: str | Sequence[str] = (),
+    devices: int = 0,
 ) -> Run:
     """Open a run folder. Several, or one with folds or seeds inside, are an ensemble.
 
@@ -135,6 +137,7 @@ def load(
         views, combine, precision: In place of each recipe's own.
         model: "package.module:Class" of your own model, or several. A run folder is data, so the
             code that it names is imported only if you name it too.
+        devices: How many to predict on; 0 takes all.
     """
     folders = tuple(map(RunFolder, [runs] if isinstance(runs, str | Path) else runs))
     if not folders:
@@ -142,7 +145,9 @@ def load(
     changes = {"predict.views": views, "predict.combine": combine, "precision": precision}
     trusted = [model] if isinstance(model, str) else list(model)
     leaves = tuple(leaf for folder in folders for leaf in _usable_leaves(folder))
-    members = tuple(_load_one(leaf, checkpoint, changes, trusted) for leaf in leaves)
+    check("devices", devices)
+    local = Devices.select(devices).local
+    members = tuple(_load_one(leaf, checkpoint, changes, trusted, local) for leaf in leaves)
     for leaf, member in zip(leaves, members, strict=True):
         if odd := sorted(set(member.class_names) ^ set(members[0].class_names)):
             raise UserError(
@@ -161,7 +166,11 @@ def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
 
 
 def _load_one(
-    folder: RunFolder, checkpoint: str | int, changes: dict[str, Any], trusted: list[str]
+    folder: RunFolder,
+    checkpoint: str | int,
+    changes: dict[str, Any],
+    trusted: list[str],
+    devices: Devices,
 ) -> Classifier:
     config, class_names = folder.config(), tuple(folder.record()["class_names"])
     for key, value in changes.items():
@@ -173,7 +182,6 @@ def _load_one(
             f"{folder.path} uses the model {name}, and loading imports no code unasked. "
             f'If you trust it, pass --model={name}, or model="{name}" in Python.'
         )
-    devices = Devices.select().local
     model = build_model(config, len(class_names), devices.dtype(config.precision))
     variables = Checkpoints(folder.path, config.train.select).weights(checkpoint)
     fitted = Preprocess.restore(folder.preprocess_arrays(), **config.preprocess)

@@ -13,11 +13,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from cifar_jax.config import SETTINGS, SuitableRate, assign, flatten, resolve, suit_rates
+from cifar_jax.config import SuitableRate, assign, flatten, resolve, suit_rates
 from cifar_jax.errors import UserError, suggest
+from cifar_jax.settings import NAMED_SOURCES, SETTINGS
 
 PATH_KEYS = ("data.source", "data.extra", "init_from")
-NAMED_SOURCES = ("cifar10", "cifar100", "digits")
 LONGEST_MARK = 60
 _WORDS = {"true": True, "false": False, "none": None}
 

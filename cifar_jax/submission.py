@@ -23,7 +23,7 @@ def write_predictions(
     top = min(top or (5 if layout.startswith("miniplaces") else 1), len(class_names))
     if layout == "miniplaces-names":  # the last part of a category such as bakery/shop
         class_names = [name.rpartition("/")[2] for name in class_names]
-    labels = [as_text(name) for name in class_names]
+    labels = [inert_cell(name) for name in class_names]
     writer = csv.writer(out, lineterminator="\n")
     if layout == "csv":
         later = [f"{name}_{k}" for k in range(2, top + 1) for name in ("label", "probability")]
@@ -37,9 +37,9 @@ def write_predictions(
         best = np.argsort(-row, kind="stable")[:top]
         if layout == "csv":
             cells = [cell for c in best for cell in (labels[c], f"{row[c]:.6g}")]
-            writer.writerow([as_text(str(path)), *cells])
+            writer.writerow([inert_cell(str(path)), *cells])
         elif layout == "kaggle":
-            writer.writerow([as_text(path.stem), labels[best[0]]])
+            writer.writerow([inert_cell(path.stem), labels[best[0]]])
         elif layout == "miniplaces":
             print(_leaderboard_name(path), *best, file=out)
         else:
@@ -57,10 +57,10 @@ def write_answers(
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(["image", "predicted", "true"])
     for name, predicted, true in zip(names, probabilities.argmax(-1), labels, strict=True):
-        writer.writerow(map(as_text, (name, class_names[predicted], class_names[true])))
+        writer.writerow(map(inert_cell, (name, class_names[predicted], class_names[true])))
 
 
-def as_text(cell: str) -> str:
+def inert_cell(cell: str) -> str:
     """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
     return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 

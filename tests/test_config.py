@@ -11,8 +11,9 @@ from tiny import ROOT
 import cifar_jax
 from cifar_jax import recipes
 from cifar_jax.arguments import parse
-from cifar_jax.config import LEARNING_RATES, SETTINGS, defaults, flatten, resolve
+from cifar_jax.config import defaults, flatten, resolve
 from cifar_jax.errors import UserError
+from cifar_jax.settings import LEARNING_RATES, SETTINGS
 
 
 def overridden(recipe, **texts):

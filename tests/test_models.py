@@ -13,8 +13,8 @@ from jax.flatten_util import ravel_pytree
 
 from cifar_jax.errors import UserError
 from cifar_jax.models import create_model, list_models, model_options
-from cifar_jax.models.classifier import Classifier
 from cifar_jax.models.head import head_path, logits_and_features
+from cifar_jax.models.network import Network
 
 KEY = jax.random.key(0)
 PUBLISHED = [  # name, options, input side, classes, trainable parameters
@@ -226,7 +226,7 @@ class Own(nn.Module):
         return self.top(x).mean(axis=(1, 2))
 
 
-class Headless(Classifier):
+class Headless(Network):
     def __call__(self, x, *, train):
         return x.mean(axis=(1, 2))
 

@@ -57,6 +57,10 @@ def test_a_run_learns_and_records_it(tiny_run):
     assert set(history[0]) == {"epoch", "step", "learning_rate", "images_per_second", *scores}
 
 
+def test_the_final_scoring_keeps_to_the_devices_asked_for(tiny_run):
+    assert len(tiny_run.members[0].devices) == tiny_run.config.devices < jax.device_count()
+
+
 def test_the_folder_alone_reproduces_validation_after_a_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train("runs/a", {"train.max_steps": 8})

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from cifar_jax.errors import UserError
-from cifar_jax.transforms.views import VIEWS, take_windows, view_set
+from cifar_jax.settings import VIEWS
+from cifar_jax.transforms.views import take_windows, view_set
 
 IMAGE = np.random.default_rng(0).random((32, 32, 3), np.float32)
 

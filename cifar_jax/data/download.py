@@ -18,7 +18,6 @@ from cifar_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-NAMES = ("cifar10", "cifar100")
 _RETRIES = 3
 _SILENCE_SECONDS = 30
 

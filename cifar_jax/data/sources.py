@@ -7,8 +7,8 @@ from cifar_jax.data import cache, cifar, digits, download, folders, kaggle, mini
 from cifar_jax.data.dataset import Dataset
 from cifar_jax.data.listing import SPLIT_NAMES, entries, is_image, refuse_7z, subfolders
 from cifar_jax.errors import UserError
+from cifar_jax.settings import DOWNLOADS, MAX_IMAGE_SIZE, NAMED_SOURCES
 
-MAX_IMAGE_SIZE = 1024
 _LAYOUTS = (npz, kaggle, cifar, miniplaces)  # Each is known by a file's name.
 
 
@@ -22,7 +22,7 @@ def load_dataset(source: str, image_size: int) -> Dataset:
 def _find(source: str) -> cache.Source:
     if source == "digits":
         return digits.source()
-    if source in download.NAMES:
+    if source in DOWNLOADS:
         return download.source(source)
     if source.startswith(tfds.PREFIX):
         return tfds.source(source.removeprefix(tfds.PREFIX))
@@ -32,7 +32,7 @@ def _find(source: str) -> cache.Source:
         if not source or not path.exists():
             raise UserError(
                 f"The data source {source!r} does not exist. "
-                "Give a path, or one of cifar10, cifar100, digits and tfds:NAME."
+                f"Give a path, or one of {', '.join(NAMED_SOURCES)} and tfds:NAME."
             )
         return _recognise(path)
     except (OSError, RuntimeError) as error:

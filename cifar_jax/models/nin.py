@@ -3,11 +3,11 @@
 import jax
 from flax import linen as nn
 
-from cifar_jax.models.classifier import Classifier, torch_bias, torch_uniform
 from cifar_jax.models.layers import Conv, Dropout, max_pool
+from cifar_jax.models.network import Network, torch_bias, torch_uniform
 
 
-class NetworkInNetwork(Classifier):
+class NetworkInNetwork(Network):
     """Three 5x5 convolutions, each followed by a 1x1 one; every position votes on the class.
 
     Attributes:

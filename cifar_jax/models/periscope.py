@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.nn.initializers import Initializer, glorot_uniform, he_uniform
 
-from cifar_jax.models.classifier import Classifier, flatten
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.network import Network, flatten
 
 GLOROT = glorot_uniform()
 HE = he_uniform()
@@ -27,7 +27,7 @@ class PReLU(nn.Module):
         return (x * jnp.where(x >= 0, 1, slope)).astype(x.dtype)
 
 
-class _Periscope(Classifier):
+class _Periscope(Network):
     """The layers that the nets below are tables of: PReLU and He's initialiser."""
 
     @nn.nowrap

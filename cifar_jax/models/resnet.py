@@ -4,8 +4,8 @@ import jax
 from flax import linen as nn
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.classifier import Classifier, he_normal_fan_out, torch_uniform
 from cifar_jax.models.layers import Conv, Dropout
+from cifar_jax.models.network import Network, he_normal_fan_out, torch_uniform
 
 # The features of each stage, and the stride of its first block.
 RESNET18_STAGES = ((64, 1), (128, 2), (256, 2), (512, 2))
@@ -25,7 +25,7 @@ def _conv(x: jax.Array, features: int, *, kernel: int = 3, stride: int = 1) -> j
     )(x)
 
 
-class ResNet18(Classifier):
+class ResNet18(Network):
     """Four stages of two basic blocks, after a 3x3 stem that keeps the resolution."""
 
     @nn.compact
@@ -46,7 +46,7 @@ class ResNet18(Classifier):
         return self.classify(x.mean(axis=(1, 2)), kernel_init=torch_uniform)
 
 
-class WideResNet(Classifier):
+class WideResNet(Network):
     """Three stages of pre-activation blocks. WRN-d-k is `depth=d, width=k / 10`.
 
     Attributes:

@@ -5,11 +5,11 @@ from functools import partial
 import jax
 from flax import linen as nn
 
-from cifar_jax.models.classifier import Classifier, flatten, he_normal
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.network import Network, flatten, he_normal
 
 
-class SmallCNN(Classifier):
+class SmallCNN(Network):
     """Three convolutions and two hidden dense layers. Pools round up, so any size fits.
 
     Attributes:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.nn.initializers import variance_scaling
 
-from cifar_jax.models.classifier import Classifier, flatten
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.network import Network, flatten
 
 STAGES = (  # 3x3 convolutions; a pool and dropout end each stage
     (64, 64),
@@ -20,7 +20,7 @@ HIDDEN = (1024, 1024)
 lecun_normal = variance_scaling(1.0, "fan_in", "normal")
 
 
-class VeryDeep(Classifier):
+class VeryDeep(Network):
     """Eight convolutions and two hidden dense layers.
 
     Attributes:

@@ -3,15 +3,15 @@
 import jax
 from flax import linen as nn
 
-from cifar_jax.models.classifier import Classifier, flatten
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.network import Network, flatten
 
 BLOCKS = (128, 256, 512)  # two 3x3 convolutions and a pool each
 HIDDEN = (2048, 2048)
 LEAK = 0.01
 
 
-class VGG(Classifier):
+class VGG(Network):
     """Three blocks of two convolutions and a pool, then two wide dense layers.
 
     Attributes:

@@ -3,8 +3,8 @@
 import jax
 from flax import linen as nn
 
-from cifar_jax.models.classifier import Classifier, flatten, he_normal_fan_out, torch_uniform
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.network import Network, flatten, he_normal_fan_out, torch_uniform
 
 BN_DROP_STAGES = (  # features, 3x3 convolutions, dropout between them; a pool ends each stage
     (64, 2, 0.3),
@@ -22,7 +22,7 @@ VGG19_STAGES = (  # features, 3x3 convolutions; pools lie between the stages
 )
 
 
-class VGGBNDrop(Classifier):
+class VGGBNDrop(Network):
     """Zagoruyko's VGG-16 with BatchNorm and dropout. Pools round up, so any size fits.
 
     Attributes:
@@ -54,7 +54,7 @@ class VGGBNDrop(Classifier):
         return self.classify(x, kernel_init=torch_uniform)
 
 
-class VGG19BN(Classifier):
+class VGG19BN(Network):
     """VGG-19's sixteen convolutions with BatchNorm, then a global mean."""
 
     @nn.compact

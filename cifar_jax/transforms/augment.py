@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from cifar_jax.errors import UserError
+from cifar_jax.settings import check
 from cifar_jax.transforms import colour, geometry, mixing
 from cifar_jax.transforms.trivial import trivial_augment
-from cifar_jax.transforms.views import PAD_MODES, VIEWS, take_windows, view_set
+from cifar_jax.transforms.views import take_windows, view_set
 
 
 class Draw(NamedTuple):
@@ -70,26 +71,10 @@ class Augmentation:
     cutmix: float = 0.0
 
     def __post_init__(self) -> None:
-        def require(name: str, valid: bool, wanted: str) -> None:
-            if not valid:
-                raise UserError(f"augment.{name} must be {wanted}, not {getattr(self, name)!r}.")
-
-        for name in ("crop", "pad", "brightness", "cutout", "mixup", "cutmix"):
-            require(name, getattr(self, name) >= 0, "0 or more")
-        for name, choices in (
-            ("pad_mode", PAD_MODES),
-            ("flip", ("none", "random", "alternating")),
-            ("views", VIEWS),
-        ):
-            require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
-        for name in ("saturation", "contrast"):
-            pair = getattr(self, name)
-            valid = isinstance(pair, tuple | list) and len(pair) == 2 and 0 <= pair[0] <= pair[1]
-            require(name, valid, "a pair of factors (least, most), such as (0.7, 1.3)")
-            object.__setattr__(self, name, tuple(pair))  # JSON gives lists, which do not hash
-        require("zoom", 0 < self.zoom <= 1, "above 0 and at most 1")
-        require("hue", 0 <= self.hue <= 0.5, "from 0 to 0.5")
-        require("probability", 0 <= self.probability <= 1, "from 0 to 1")
+        for name, value in dataclasses.asdict(self).items():
+            if isinstance(value, list):  # JSON gives lists, which do not hash
+                object.__setattr__(self, name, tuple(value))
+            check(f"augment.{name}", getattr(self, name))
 
     def __call__(
         self, key: jax.Array, images: jax.Array, targets: jax.Array, *, draw: Draw, size: int

@@ -13,10 +13,10 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
-from cifar_jax.errors import UserError, suggest
+from cifar_jax.errors import UserError
+from cifar_jax.settings import check
 from cifar_jax.transforms.colour import equalised_yuv, normalise_contrast
 
-SCALES = ("unit", "signed", "channel", "feature")
 MAX_ZCA_SIDE = 64  # memory grows with the fourth power of the side, and time with the sixth
 _CONSTANT = 1e-5  # a deviation below this is rounding error, and not divided by
 
@@ -99,8 +99,7 @@ def fit_preprocess(
             covariance.
         zca_epsilon: Keeps faint directions from being magnified without bound.
     """
-    if scale not in SCALES:
-        raise UserError(f"There is no preprocess.scale named {scale}. {suggest(scale, SCALES)}")
+    check("preprocess.scale", scale)
     if zca and not zca_epsilon > 0:
         raise UserError(f"preprocess.zca_epsilon must be above 0, not {zca_epsilon}.")
 

@@ -10,10 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cifar_jax.errors import UserError, suggest
-
-VIEWS = ("plain", "mirror", "shifts", "crops18", "crops36")
-PAD_MODES = ("reflect", "zero")
+from cifar_jax.errors import UserError
+from cifar_jax.settings import check
 
 
 class ViewSet(NamedTuple):
@@ -28,8 +26,7 @@ def view_set(name: str, *, image_size: int, crop: int = 0) -> ViewSet:
     shifts: the centre crop, at twice the weight of its two diagonal shifts by a pixel.
     crops18: a 3x3 grid of crops. crops36: also a grid whose side is halfway to the image's.
     """
-    if name not in VIEWS:
-        raise UserError(f"There are no views named {name}. {suggest(name, VIEWS)}")
+    check("predict.views", name)
     if not 0 <= crop <= image_size:
         raise UserError(
             f"augment.crop={crop} does not fit in images of {image_size}x{image_size}. "
@@ -70,8 +67,7 @@ def take_windows(
         size: The side of the result.
         pad_mode: What lies outside the image: "reflect" (its edge is not repeated) or "zero".
     """
-    if pad_mode not in PAD_MODES:
-        raise UserError(f"There is no pad_mode named {pad_mode}. {suggest(pad_mode, PAD_MODES)}")
+    check("augment.pad_mode", pad_mode)
     images = jnp.asarray(images)
     count, height, width, _ = images.shape
     top, left, side, mirror = jnp.broadcast_to(jnp.asarray(windows, jnp.float32), (count, 4)).T

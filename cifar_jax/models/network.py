@@ -30,7 +30,7 @@ def flatten(maps: jax.Array) -> jax.Array:
     return jax.lax.collapse(maps, 1)
 
 
-class Classifier(nn.Module):
+class Network(nn.Module):
     """Called as `model(images, train=...)`: floats [N, H, W, 3] in, float32 logits [N, C] out.
 
     Attributes:
