@@ -1,5 +1,6 @@
 """One trained net with its preprocessing: raw pixels in, probabilities or features out."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ from cifar_jax import metrics, parallel
 from cifar_jax.config import input_size
 from cifar_jax.data import Split
 from cifar_jax.errors import UserError
-from cifar_jax.models import create_model, list_models
+from cifar_jax.models import create_model, list_models, prepared
 from cifar_jax.models.head import logits_and_features
 from cifar_jax.parallel import Devices
 from cifar_jax.transforms.preprocess import Preprocess
@@ -53,11 +54,11 @@ class Classifier:
     fitted: Preprocess
     devices: Devices
 
-    @property
+    @functools.cached_property
     def image_size(self) -> int:
         return self.config.data.image_size
 
-    @property
+    @functools.cached_property
     def input_size(self) -> int:
         return input_size(self.config)
 
@@ -104,15 +105,11 @@ class Classifier:
 
     @functools.cached_property
     def _replicated(self) -> Any:
-        def stored(path: Any, array: Any) -> Any:
-            # Our hidden dense layers round their kernels at each call, which is most of the work
-            # for a single image. Rounding them once gives the same result.
-            hidden = path[-1].key == "kernel" and array.ndim == 2 and path[-2].key != "head"
-            return array.astype(self.model.dtype) if hidden else array
-
         variables = self.variables
-        if self.config.model.name in list_models():
-            variables = jax.tree.map_with_path(stored, variables)
+        # A user's model may hold our layers inside a scan, which knows of no further collection.
+        if self.devices.platform == "cpu" and self.config.model.name in list_models():
+            blank = np.zeros((1, self.input_size, self.input_size, 3), np.float32)
+            variables = {**variables, **prepared.prepare_kernels(self.model, variables, blank)}
         return self.devices.replicate((variables, self.fitted))
 
     def _apply(
@@ -144,7 +141,9 @@ def combine(answers: list[tuple[np.ndarray, np.ndarray]], rule: str) -> np.ndarr
         merged = np.median(np.concatenate([views for views, _ in answers]), axis=0)
         merged += np.finfo(np.float32).tiny  # certain views that all disagree leave only zeros
     else:
-        merged = np.sum([np.average(views, 0, weights) for views, weights in answers], axis=0)
+        merged = np.sum(
+            [np.einsum("v,vnc->nc", weights, views) for views, weights in answers], axis=0
+        )
     return (merged / merged.sum(-1, keepdims=True)).astype(np.float32)
 
 
@@ -163,11 +162,15 @@ def _compile_forward(
     def forward(pixels: jax.Array, net: Any, window: jax.Array) -> jax.Array:
         variables, fitted = net
         inputs = view_inputs(pixels, window, fitted, size)
-        if features:
-            return logits_and_features(model, variables, inputs)[1]
-        logits = model.apply(variables, inputs, train=False)
+        has_kernels = prepared.COLLECTION in variables
+        with prepared.prepared_kernels() if has_kernels else contextlib.nullcontext():
+            if features:
+                return logits_and_features(model, variables, inputs)[1]
+            logits = model.apply(variables, inputs, train=False)
         return jax.nn.softmax(jax.numpy.asarray(logits, np.float32))
 
+    if len(devices) == 1:  # pmap takes 0.1 ms longer to dispatch, which a single image would feel
+        return jax.jit(lambda shards, net, window: forward(shards[0], net, window)[None])
     return devices.map(forward, split_output=True)
 
 

@@ -65,7 +65,7 @@ def test_a_mistyped_key_in_python_is_refused():
         ("--config.train.batch_size=1.5", "whole number"),
         ("--config.train.batch_size=true", "whole number"),
         ("--config.data.validation=10", "fraction"),
-        ("--config.optimizer.name=adamm", "Choose from: nesterov"),
+        ("--config.optimizer.name=adamm", "Did you mean adam"),
         ("--config.augment.contrast=a,b", "augment.contrast"),
         ("--config.model.name=vggg", "Did you mean vgg?"),
         ("--config.model.widht=2", "Did you mean width?"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from cifar_jax.models import winograd
+from cifar_jax.models import prepared, winograd
 from cifar_jax.models.layers import Conv, Dense, convolve, plain_xla
 
 # Height, width, channels, features, window, stride, padding, and the method that this must take.
@@ -78,6 +78,36 @@ def test_large_layers_go_a_column_at_a_time_to_the_same_result(monkeypatch):
     )
     assert "stablehlo.while" in fast.lower(x, w).as_text()
     assert_close(fast(x, w), plain(x, w))
+
+
+@pytest.mark.parametrize("cached_values", [0, winograd.CACHED_VALUES])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["small tiles, uneven padding", "strided", "pointwise"])
+def test_prepared_kernels_give_the_same_result(name, dtype, cached_values, monkeypatch):
+    monkeypatch.setattr(winograd, "CACHED_VALUES", cached_values)
+    height, width, channels, features, window, stride, padding, _ = SHAPES[name]
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x, *, train):
+            x = Conv(features, (window, window), stride, padding, dtype=dtype)(x)
+            return Dense(7, dtype=dtype)(x.reshape(len(x), -1))
+
+    net, x = Net(), normal(3, height, width, channels)
+    variables = jax.jit(net.init, static_argnames="train")(jax.random.key(0), x, train=False)
+    expected = jax.jit(net.apply, static_argnames="train")(variables, x, train=False)
+    kernels = prepared.prepare_kernels(net, variables, x[:1])
+    unusable = jax.tree.map(lambda leaf: leaf * (np.nan if leaf.ndim > 1 else 1), variables)
+
+    @jax.jit
+    def predict(variables, x):
+        with prepared.prepared_kernels():
+            return net.apply(variables, x, train=False)
+
+    for count in (1, 3):
+        actual = predict({**unusable, **kernels}, x[:count])
+        assert actual.dtype == dtype
+        assert_close(actual, np.float32(expected[:count]), TOLERANCE[dtype] / 4)
 
 
 def loss(function, w, x):

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
 
 from cifar_jax.models.backend import wants_plain
 
@@ -37,6 +38,13 @@ class Bilinear:
         raise NotImplementedError
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """The part of `forward` that does not depend on `x`, whose type is `dtype`."""
+        raise NotImplementedError
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def __call__(self, x: jax.Array, w: jax.Array) -> jax.Array:

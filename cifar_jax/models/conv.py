@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from cifar_jax.models.bilinear import Bilinear
 from cifar_jax.models.cpu_ops import (
@@ -35,6 +36,13 @@ class Product(Bilinear):
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         return matmul_over_rows(_rows(x), _rows(dy))
+
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """[K, C], which a product of few rows reads from memory in order."""
+        return operand(w, dtype).T
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
+        return matmul_transposed(_rows(x), prepared).reshape(*x.shape[:-1], -1)
 
 
 def _rows(x: jax.Array) -> jax.Array:
@@ -89,6 +97,12 @@ class Convolution(Bilinear):
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         dw = Product().weight_gradient(self._unfold(x), dy)
         return dw.reshape(self.height.window, self.width.window, x.shape[-1], dy.shape[-1])
+
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return Product().prepare(w.reshape(-1, w.shape[-1]), dtype)
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
+        return Product().forward_prepared(self._unfold(x), prepared)
 
     def _cutters(self) -> list[np.ndarray]:
         return [

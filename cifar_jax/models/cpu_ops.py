@@ -88,6 +88,8 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def matmul_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
     """`a @ b.mT` in float32, for [..., M, L] and [..., N, L]."""
+    if a.shape[-2] == 1 and a.dtype == jnp.bfloat16:  # For a lone row, XLA would widen all of `b`.
+        return matmul_transposed(a.repeat(2, axis=-2), b)[..., :1, :]
     return _contract("...ml,...nl->...mn", a, b)
 
 

@@ -13,6 +13,7 @@ from cifar_jax.models.conv import Axis, Convolution, Product
 from cifar_jax.models.dropout import Dropout
 from cifar_jax.models.normalization import BatchNorm, batch_statistics
 from cifar_jax.models.pooling import max_pool
+from cifar_jax.models.prepared import multiply
 from cifar_jax.models.winograd import Winograd
 
 __all__ = [
@@ -45,13 +46,13 @@ def convolve(
     if wants_plain(x, kernel) or min(outputs) < 1 or math.prod(outputs) * kernel.size < 2**15:
         return direct.plain(x, kernel)  # For tiny layers, because it compiles soonest.
     if tuple(strides) != (1, 1):
-        return direct(x, kernel)
+        return multiply(direct, x, kernel)
     if window == (1, 1) and height.padding == width.padding == (0, 0):
-        return Product()(x, kernel[0, 0])
+        return multiply(Product(), x, kernel[0, 0])
     # With few channels, Winograd's transforms cost more than the products that they save.
     if window in ((3, 3), (5, 5)) and min(channels, features) >= 16 and min(outputs) > 1:
-        return Winograd(height, width)(x, kernel)
-    return direct(x, kernel)
+        return multiply(Winograd(height, width), x, kernel)
+    return multiply(direct, x, kernel)
 
 
 def _conv_general_dilated(
@@ -69,7 +70,7 @@ def _conv_general_dilated(
 
 def _dot_general(x: jax.Array, kernel: jax.Array, axes: Any, precision: Any = None) -> jax.Array:
     if precision is None:
-        return Product()(x, kernel)
+        return multiply(Product(), x, kernel)
     return lax.dot_general(x, kernel.astype(x.dtype), axes, precision)
 
 

@@ -9,6 +9,7 @@ Both gradients are the same computation, with image, kernel and output changing 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -38,6 +39,9 @@ POINTS = {4: (0, 1, -1), 5: (0.4, -0.4, 1.5, -1.5), 6: (0, 0.625, -0.625, 1.5, -
 # then stay in the cache between the transforms and the product.
 CACHED_VALUES = 6_000_000
 
+# A transformed array, on demand: from a first column of points and a count to their matrices.
+Columns = Callable[[jax.Array | int, int], jax.Array]
+
 
 class Factor(NamedTuple):
     """How the image, the kernel or the output [N, H, W, C] becomes a matrix at each point.
@@ -50,6 +54,9 @@ class Factor(NamedTuple):
     across: np.ndarray  # [j, u, W]
     images: int  # N
     matrix: tuple[int, int]
+
+    def apply(self, x: jax.Array, dtype: DTypeLike) -> Columns:
+        return functools.partial(self.apply_down, self.apply_across(x, dtype), dtype=dtype)
 
     def apply_across(self, x: jax.Array, dtype: DTypeLike) -> jax.Array:
         """Maps [N, H, W, C] to packed [j, N, H, u * C]."""
@@ -98,16 +105,37 @@ class Winograd(Convolution):
     """A convolution of stride 1 with a window of at most 5x5."""
 
     def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        image, kernel, output = self._factors(len(x), *w.shape[2:])
-        return _multiply(matmul, (image, x), (kernel, w), output, x.dtype, x.dtype)
+        image, kernel, output = factors = self._factors(len(x), *w.shape[2:])
+        sides = image.apply(x, x.dtype), kernel.apply(w, x.dtype)
+        return _multiply(matmul, *sides, output, factors, x.dtype)
+
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        """The kernel at every point, [j * i, K, C]."""
+        _, kernel, _ = self._factors(1, *w.shape[2:])
+        return kernel.apply(w, dtype)(0, len(kernel.across)).mT
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
+        image, kernel, output = factors = self._factors(len(x), *prepared.mT.shape[1:])
+
+        def columns(first: jax.Array | int, count: int) -> jax.Array:
+            rows = len(kernel.down)
+            if count * rows == len(prepared):
+                return prepared
+            packed = pack(prepared, x.dtype)
+            return unpack(lax.dynamic_slice_in_dim(packed, first * rows, count * rows))
+
+        sides = image.apply(x, x.dtype), columns
+        return _multiply(matmul_transposed, *sides, output, factors, x.dtype)
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        image, kernel, output = self._factors(len(dy), *w.shape[2:])
-        return _multiply(matmul_transposed, (output, dy), (kernel, w), image, dy.dtype, dy.dtype)
+        image, kernel, output = factors = self._factors(len(dy), *w.shape[2:])
+        sides = output.apply(dy, dy.dtype), kernel.apply(w, dy.dtype)
+        return _multiply(matmul_transposed, *sides, image, factors, dy.dtype)
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        image, kernel, output = self._factors(len(x), x.shape[-1], dy.shape[-1])
-        dw = _multiply(matmul_over_rows, (image, x), (output, dy), kernel, x.dtype, jnp.float32)
+        image, kernel, output = factors = self._factors(len(x), x.shape[-1], dy.shape[-1])
+        sides = image.apply(x, x.dtype), output.apply(dy, x.dtype)
+        dw = _multiply(matmul_over_rows, *sides, kernel, factors, jnp.float32)
         return dw.reshape(*dw.shape[1:3], *kernel.matrix)
 
     def _factors(self, count: int, channels: int, features: int) -> tuple[Factor, Factor, Factor]:
@@ -122,21 +150,20 @@ class Winograd(Convolution):
 
 def _multiply(
     product: Callable[[jax.Array, jax.Array], jax.Array],
-    left: tuple[Factor, jax.Array],
-    right: tuple[Factor, jax.Array],
+    left: Columns,
+    right: Columns,
     result: Factor,
-    dtype: DTypeLike,
+    factors: tuple[Factor, Factor, Factor],
     result_dtype: DTypeLike,
 ) -> jax.Array:
-    """Transforms two arrays, takes their `product` at each point, and transforms that back."""
-    halfway = [(factor, factor.apply_across(x, dtype)) for factor, x in (left, right)]
+    """Takes the `product` of two transformed arrays at each point, and transforms that back."""
 
     def columns(first: jax.Array | int, count: int) -> jax.Array:
-        values = product(*(factor.apply_down(x, first, count, dtype) for factor, x in halfway))
+        values = product(left(first, count), right(first, count))
         return result.transpose_down(values, result_dtype)
 
     rows_of_points, columns_of_points = len(result.down), len(result.across)
-    largest = max(math.prod(factor.matrix) for factor in (left[0], right[0], result))
+    largest = max(math.prod(factor.matrix) for factor in factors)
     if rows_of_points * columns_of_points * largest > CACHED_VALUES:
         y = lax.map(lambda column: columns(column, 1)[0], jnp.arange(columns_of_points))
     else:
