@@ -150,7 +150,6 @@ def combine(answers: list[tuple[np.ndarray, np.ndarray]], rule: str) -> np.ndarr
 @functools.partial(jax.jit, static_argnums=3)
 def view_inputs(pixels: Any, windows: Any, fitted: Preprocess | None, size: int) -> jax.Array:
     """uint8 [N, S, S, 3] seen through one window [4] or each its own [N, 4], then preprocessed."""
-    windows = jax.numpy.broadcast_to(windows, (pixels.shape[0], 4))
     images = take_windows(pixels / 255, windows, size=size)
     return images if fitted is None else fitted(images)
 

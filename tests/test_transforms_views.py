@@ -39,6 +39,14 @@ def test_windows_match_numpy(pad_mode, platform, monkeypatch):
     np.testing.assert_allclose(take(windows, 24, pad_mode=pad_mode), expected, atol=1e-5)
 
 
+def test_one_window_for_all_equals_the_same_window_for_each():
+    shared = jax.jit(partial(take_windows, size=24))
+    crops = [[top, left, 24, mirror] for top in (-1, 0, 8, 9) for left, mirror in ((3, 0), (8, 1))]
+    windows = np.array([*crops, [0, 9, 24, 0], [2.5, 2, 24, 0], [2, 2, 28, 1]])
+    actual = [shared(IMAGE[None], window)[0] for window in windows]
+    np.testing.assert_allclose(actual, take(windows, 24), atol=1e-6)
+
+
 def test_a_crop_without_resizing_is_exact():
     pixels = (IMAGE * 255).astype(np.uint8)
     crops = take(np.array([[3, 5, 21, 0], [3, 5, 21, 1]]), 21, pixels)

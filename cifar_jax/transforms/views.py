@@ -3,11 +3,13 @@
 A window is (top, left, side, mirror): a square, in pixels, and 1 to flip it left to right.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from cifar_jax.errors import UserError
@@ -68,14 +70,32 @@ def take_windows(
         pad_mode: What lies outside the image: "reflect" (its edge is not repeated) or "zero".
     """
     check("augment.pad_mode", pad_mode)
-    images = jnp.asarray(images)
+    images, windows = jnp.asarray(images), jnp.asarray(windows, jnp.float32)
+    resample = functools.partial(_resample, size=size, pad_mode=pad_mode)
+    room = np.array(images.shape[1:3]) - size
+    if windows.ndim > 1 or room.min() < 0:
+        return resample(images, windows)
+    # Gathering pixels can take a quarter of a small net's prediction, and a mere crop needs none.
+    corner = windows[:2]
+    is_crop = (windows[2] == size) & (corner == jnp.round(corner).clip(0, room)).all()
+    return lax.cond(is_crop, functools.partial(_crop, size=size), resample, images, windows)
+
+
+def _crop(images: jax.Array, window: jax.Array, size: int) -> jax.Array:
+    for axis in (1, 2):
+        images = lax.dynamic_slice_in_dim(images, window[axis - 1].astype(jnp.int32), size, axis)
+    images = images.astype(jnp.float32)
+    return lax.cond(window[3] > 0, lambda x: x[:, :, ::-1], lambda x: x, images)
+
+
+def _resample(images: jax.Array, windows: jax.Array, size: int, pad_mode: str) -> jax.Array:
     count, height, width, _ = images.shape
-    top, left, side, mirror = jnp.broadcast_to(jnp.asarray(windows, jnp.float32), (count, 4)).T
+    top, left, side, mirror = jnp.broadcast_to(windows, (count, 4)).T
     centres = jnp.arange(size) + 0.5
     rows = _taps(top, side, centres, height, pad_mode)
     mirrored = jnp.where(mirror[:, None] > 0, size - centres, centres)
     columns = _taps(left, side, mirrored, width, pad_mode)
-    return jax.lax.platform_dependent(
+    return lax.platform_dependent(
         images, rows, columns, tpu=jax.vmap(_multiply), default=jax.vmap(_gather)
     )
 
