@@ -11,7 +11,7 @@ Both gradients are the same computation, with image, kernel and output changing 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -115,7 +115,7 @@ class Winograd(Convolution):
         return kernel.apply(w, dtype)(0, len(kernel.across)).mT
 
     def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
-        image, kernel, output = factors = self._factors(len(x), *prepared.mT.shape[1:])
+        image, kernel, output = self._factors(len(x), *prepared.mT.shape[1:])
 
         def columns(first: jax.Array | int, count: int) -> jax.Array:
             rows = len(kernel.down)
@@ -125,7 +125,7 @@ class Winograd(Convolution):
             return unpack(lax.dynamic_slice_in_dim(packed, first * rows, count * rows))
 
         sides = image.apply(x, x.dtype), columns
-        return _multiply(matmul_transposed, *sides, output, factors, x.dtype)
+        return _multiply(matmul_transposed, *sides, output, (image, output), x.dtype)
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
         image, kernel, output = factors = self._factors(len(dy), *w.shape[2:])
@@ -153,17 +153,20 @@ def _multiply(
     left: Columns,
     right: Columns,
     result: Factor,
-    factors: tuple[Factor, Factor, Factor],
+    transformed: Sequence[Factor],
     result_dtype: DTypeLike,
 ) -> jax.Array:
-    """Takes the `product` of two transformed arrays at each point, and transforms that back."""
+    """Takes the `product` of two transformed arrays at each point, and transforms that back.
+
+    The factors that are `transformed` on the way decide how many points to take at once.
+    """
 
     def columns(first: jax.Array | int, count: int) -> jax.Array:
         values = product(left(first, count), right(first, count))
         return result.transpose_down(values, result_dtype)
 
     rows_of_points, columns_of_points = len(result.down), len(result.across)
-    largest = max(math.prod(factor.matrix) for factor in factors)
+    largest = max(math.prod(factor.matrix) for factor in transformed)
     if rows_of_points * columns_of_points * largest > CACHED_VALUES:
         y = lax.map(lambda column: columns(column, 1)[0], jnp.arange(columns_of_points))
     else:
