@@ -1,6 +1,5 @@
 """One trained net with its preprocessing: raw pixels in, probabilities or features out."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -161,8 +160,7 @@ def _compile_forward(
     def forward(pixels: jax.Array, net: Any, window: jax.Array) -> jax.Array:
         variables, fitted = net
         inputs = view_inputs(pixels, window, fitted, size)
-        has_kernels = prepared.COLLECTION in variables
-        with prepared.prepared_kernels() if has_kernels else contextlib.nullcontext():
+        with prepared.prepared_kernels():
             if features:
                 return logits_and_features(model, variables, inputs)[1]
             logits = model.apply(variables, inputs, train=False)

@@ -110,6 +110,13 @@ def test_prepared_kernels_give_the_same_result(name, dtype, cached_values, monke
         assert_close(actual, np.float32(expected[:count]), TOLERANCE[dtype] / 4)
 
 
+def test_a_layer_whose_kernel_was_not_prepared_still_runs():
+    layer, x, w = Conv(16, (3, 3), use_bias=False), normal(2, 8, 8, 16), normal(3, 3, 16, 16)
+    variables = {"params": {"kernel": w}, prepared.COLLECTION: {}}  # as after `plain_xla`
+    with prepared.prepared_kernels():
+        assert_close(layer.apply(variables, x), reference(x, w))
+
+
 def loss(function, w, x):
     return jnp.square(function(x, w)).mean()
 

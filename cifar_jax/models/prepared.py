@@ -12,6 +12,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from cifar_jax.models.backend import wants_plain
 from cifar_jax.models.bilinear import Bilinear
 
 COLLECTION = "prepared"
@@ -28,7 +29,7 @@ def prepare_kernels(model: nn.Module, variables: Any, images: Any) -> Mapping[st
 
 @contextlib.contextmanager
 def prepared_kernels() -> Iterator[None]:
-    """The layers traced inside use that collection. They must not be differentiated."""
+    """Layers traced inside use their prepared kernel, if any. Do not differentiate them."""
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         token = _layer.set(context.module)
@@ -44,7 +45,9 @@ def prepared_kernels() -> Iterator[None]:
 def multiply(function: Bilinear, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """`function(x, kernel)`, for the one kernel of the layer that is running."""
     layer = _layer.get()
-    if layer is None:
+    if layer is None or wants_plain(x, kernel):
+        return function(x, kernel)
+    if not (layer.has_variable(COLLECTION, "kernel") or layer.is_mutable_collection(COLLECTION)):
         return function(x, kernel)
     prepared = layer.variable(COLLECTION, "kernel", function.prepare, kernel, x.dtype)
     return function.forward_prepared(x, prepared.value).astype(x.dtype)
