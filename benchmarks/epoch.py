@@ -14,10 +14,10 @@ import torch
 from benchmarks.ours import Training
 from benchmarks.timing import Work, alternate, repeated
 from cifar_jax import metrics
-from cifar_jax.checkpoints import Checkpoints, Progress
-from cifar_jax.console import TrainingDisplay
+from cifar_jax.progress import TrainingDisplay
 from cifar_jax.reports import live
-from cifar_jax.runs import RunFolder
+from cifar_jax.runs.checkpoints import Checkpoints, Progress
+from cifar_jax.runs.folder import RunFolder
 from cifar_jax.training import state_io
 from cifar_jax.transforms.augment import Draw
 

@@ -11,10 +11,9 @@ import jax
 import numpy as np
 
 from benchmarks.timing import Work
-from cifar_jax import recipes
-from cifar_jax.classifier import Classifier
-from cifar_jax.config import assign, input_size, resolve
-from cifar_jax.inference import Run
+from cifar_jax.config import assign, input_size, recipes, resolve
+from cifar_jax.inference.classifier import Classifier
+from cifar_jax.inference.run import Run
 from cifar_jax.parallel import Devices
 from cifar_jax.training import setup
 from cifar_jax.training.batches import Feed

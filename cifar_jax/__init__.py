@@ -4,21 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cifar_jax.api import train
+    from cifar_jax.config.recipes import get_config
     from cifar_jax.errors import UserError
-    from cifar_jax.evaluation import evaluate
-    from cifar_jax.inference import Run, load
-    from cifar_jax.recipes import get_config
+    from cifar_jax.inference.evaluation import evaluate
+    from cifar_jax.inference.run import Run, load
+    from cifar_jax.training.run import train
 
 __all__ = ["Run", "UserError", "evaluate", "get_config", "load", "train"]
 
 _HOMES = {
-    "Run": "inference",
+    "Run": "inference.run",
     "UserError": "errors",
-    "evaluate": "evaluation",
-    "get_config": "recipes",
-    "load": "inference",
-    "train": "api",
+    "evaluate": "inference.evaluation",
+    "get_config": "config.recipes",
+    "load": "inference.run",
+    "train": "training.run",
 }
 
 

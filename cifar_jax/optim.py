@@ -22,8 +22,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cifar_jax.config.settings import LEARNING_RATES
 from cifar_jax.errors import UserError, suggest
-from cifar_jax.settings import LEARNING_RATES
 
 # Three Newton-Schulz steps with these coefficients bring singular values near enough to 1.
 NEWTON_SCHULZ = (3.4576, -4.7391, 2.0843)

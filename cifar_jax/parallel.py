@@ -14,9 +14,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
-from cifar_jax import cpu
 from cifar_jax.errors import UserError
 from cifar_jax.files import cache_dir
+from cifar_jax.ops import cpu
 
 logger = logging.getLogger(__name__)
 

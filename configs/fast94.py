@@ -7,7 +7,7 @@ It builds on the public speedruns of Keller Jordan (airbench), Hiverge and Fulcr
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.recipes import check_variant, use_muon
+from cifar_jax.config.recipes import check_variant, use_muon
 
 VARIANTS = ("cpu", "gpu")
 

@@ -5,8 +5,8 @@ python launch.py --config=configs/fast96.py
 
 from ml_collections import ConfigDict
 
-from cifar_jax import recipes
-from cifar_jax.recipes import use_muon
+from cifar_jax.config import recipes
+from cifar_jax.config.recipes import use_muon
 
 
 def get_config() -> ConfigDict:

@@ -5,7 +5,7 @@ python launch.py --config=configs/nin.py:submission
 
 from ml_collections import ConfigDict
 
-from cifar_jax import recipes
+from cifar_jax.config import recipes
 
 VARIANTS = ("validation", "submission")
 

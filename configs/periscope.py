@@ -6,7 +6,7 @@ python launch.py --config=configs/periscope.py:smarter --config.data.source=mini
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.recipes import check_variant
+from cifar_jax.config.recipes import check_variant
 
 VARIANTS = ("slim", "base", "deeper", "smarter", "choosy", "cslim", "gooey")
 

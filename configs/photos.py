@@ -6,7 +6,7 @@ python launch.py --config=configs/photos.py --config.data.source=photos
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.recipes import use_muon
+from cifar_jax.config.recipes import use_muon
 
 
 def get_config() -> ConfigDict:

@@ -6,7 +6,7 @@ python launch.py --config=configs/small_cnn.py:rmsprop
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults, suit_rates
-from cifar_jax.recipes import check_variant
+from cifar_jax.config.recipes import check_variant
 
 VARIANTS = ("adagrad", "sgd", "rmsprop", "residual", "wide")
 

@@ -7,7 +7,7 @@ The submission variant trains on all images, as the published run did.
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.recipes import check_variant
+from cifar_jax.config.recipes import check_variant
 
 VARIANTS = ("validation", "submission")
 

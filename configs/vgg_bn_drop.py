@@ -7,7 +7,7 @@ Without data.fold, all five folds train in turn.
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.recipes import check_variant
+from cifar_jax.config.recipes import check_variant
 
 VARIANTS = ("cifar10", "cifar100", "vgg19", "yuv")
 

@@ -5,7 +5,7 @@ python launch.py --config=configs/wrn.py
 
 from ml_collections import ConfigDict
 
-from cifar_jax import recipes
+from cifar_jax.config import recipes
 
 
 def get_config() -> ConfigDict:

@@ -38,7 +38,7 @@ def digits():
 @pytest.fixture
 def cli(capsys):
     """The command line in this process: returns its exit status, output and errors."""
-    from cifar_jax.cli import main
+    from cifar_jax.cli.main import main
 
     def run(*arguments):
         capsys.readouterr()

@@ -6,7 +6,7 @@ import struct
 import numpy as np
 from PIL import Image
 
-from cifar_jax.data.cifar_classes import CLASS_NAMES
+from cifar_jax.data.sources.cifar_classes import CLASS_NAMES
 
 CIFAR_10 = CLASS_NAMES[10]
 

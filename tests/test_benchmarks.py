@@ -9,10 +9,10 @@ import pytest
 
 from benchmarks import compare, interfaces, processes, record, sweep, timing
 from benchmarks.variants import Lists, Step, Variant
-from cifar_jax import arguments, recipes
-from cifar_jax.classifier import build_model
-from cifar_jax.config import input_size, resolve
+from cifar_jax.cli import arguments
+from cifar_jax.config import input_size, recipes, resolve
 from cifar_jax.errors import UserError
+from cifar_jax.inference.classifier import build_model
 from cifar_jax.transforms.preprocess import fit_preprocess
 from cifar_jax.transforms.views import take_windows, view_set
 

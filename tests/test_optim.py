@@ -3,10 +3,10 @@ import numpy as np
 import optax
 import pytest
 
-from cifar_jax.history import best_epoch, out_of_patience, plateau_divisor
+from cifar_jax.config.settings import LEARNING_RATES
 from cifar_jax.optim import create_optimizer
-from cifar_jax.schedules import rate_factor
-from cifar_jax.settings import LEARNING_RATES
+from cifar_jax.runs.history import best_epoch, out_of_patience, plateau_divisor
+from cifar_jax.training.schedules import rate_factor
 
 RATES = (0.1, 0.1, 0.02)
 START = np.array([[0.5, -1.0, 2.0], [0.1, 0.3, -0.7]], np.float32)

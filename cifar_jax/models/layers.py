@@ -8,13 +8,13 @@ import flax.linen as nn
 import jax
 from jax import lax
 
-from cifar_jax.models.backend import plain_xla, wants_plain
-from cifar_jax.models.conv import Axis, Convolution, Product
 from cifar_jax.models.dropout import Dropout
 from cifar_jax.models.normalization import BatchNorm, batch_statistics
-from cifar_jax.models.pooling import max_pool
 from cifar_jax.models.prepared import multiply
-from cifar_jax.models.winograd import Winograd
+from cifar_jax.ops.backend import plain_xla, wants_plain
+from cifar_jax.ops.conv import Axis, Convolution, Product
+from cifar_jax.ops.pooling import max_pool
+from cifar_jax.ops.winograd import Winograd
 
 __all__ = [
     "BatchNorm",

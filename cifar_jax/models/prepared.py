@@ -12,8 +12,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from cifar_jax.models.backend import wants_plain
-from cifar_jax.models.bilinear import Bilinear
+from cifar_jax.ops.backend import wants_plain
+from cifar_jax.ops.bilinear import Bilinear
 
 COLLECTION = "prepared"
 

@@ -9,11 +9,11 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from cifar_jax.config import flatten, split_settings
-from cifar_jax.history import best_epoch
 from cifar_jax.reports.curves import Series, draw_curves
 from cifar_jax.reports.document import MISSING, Document
 from cifar_jax.reports.drawing import colours
-from cifar_jax.runs import RunFolder
+from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.history import best_epoch
 
 SCORES = (
     "epochs",

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from cifar_jax.history import Epoch, best_epoch
 from cifar_jax.reports.drawing import colours, drawable, figure_png, styled
+from cifar_jax.runs.history import Epoch, best_epoch
 
 TITLES = {
     "loss": "Loss (cross-entropy)",

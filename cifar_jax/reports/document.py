@@ -8,9 +8,9 @@ from typing import Any
 
 import jinja2
 
+from cifar_jax.config.settings import SETTINGS
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic
-from cifar_jax.settings import SETTINGS
 
 MISSING = "\N{EN DASH}"
 _OUR_FIGURES = re.compile(r"(confusion|tsne|mistake|occlusion|inputs)-[a-z0-9-]+\.png")

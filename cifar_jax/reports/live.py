@@ -7,9 +7,9 @@ from pathlib import Path
 
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic
-from cifar_jax.history import Epoch, Listener
 from cifar_jax.reports import events
-from cifar_jax.runs import RunFolder
+from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.history import Epoch, Listener
 
 logger = logging.getLogger(__name__)
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from cifar_jax.checkpoints import Checkpoints
-from cifar_jax.classifier import Classifier, chunk_size, chunks
 from cifar_jax.config import flatten
 from cifar_jax.data import Split
 from cifar_jax.data.splits import stratified_sample
 from cifar_jax.errors import UserError
-from cifar_jax.evaluation import Evaluation, default_split, evaluate, load_split
-from cifar_jax.inference import Run
+from cifar_jax.inference.classifier import Classifier, chunk_size, chunks
+from cifar_jax.inference.evaluation import Evaluation, default_split, evaluate, load_split
+from cifar_jax.inference.run import Run
 from cifar_jax.reports import classes, embedding, pictures
 from cifar_jax.reports.comparison import results, write_comparison
 from cifar_jax.reports.curves import Series, draw_curves
 from cifar_jax.reports.document import Document
 from cifar_jax.reports.drawing import class_labels, pixels_png
-from cifar_jax.runs import RunFolder
+from cifar_jax.runs.checkpoints import Checkpoints
+from cifar_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

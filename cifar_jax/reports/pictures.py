@@ -4,9 +4,9 @@ import jax
 import numpy as np
 from PIL import Image
 
-from cifar_jax.classifier import Classifier
 from cifar_jax.data import Split
-from cifar_jax.evaluation import Evaluation
+from cifar_jax.inference.classifier import Classifier
+from cifar_jax.inference.evaluation import Evaluation
 from cifar_jax.transforms.augment import Augmentation, Draw
 from cifar_jax.transforms.views import view_set
 
@@ -26,7 +26,7 @@ def worst_mistakes(evaluation: Evaluation, most: int) -> np.ndarray:
 
 def occlusion_views(net: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """uint8 [N, 1 + K, S, S, 3]: each image, then lit where it speaks for its `classes` [N, K]."""
-    from cifar_jax.occlusion import detect, masks
+    from cifar_jax.analysis.occlusion import detect, masks
 
     mask = masks(detect(net, pixels, classes), net.image_size)[..., None]
     lit = pixels[:, None] * mask + (0.2 * pixels[:, None] + [10, 20, 70]) * (1 - mask)

@@ -12,16 +12,16 @@ import jax
 import numpy as np
 
 from cifar_jax import metrics, parallel
-from cifar_jax.checkpoints import Checkpoint, Checkpoints, Progress
-from cifar_jax.classifier import Classifier
 from cifar_jax.errors import Interrupted, UserError
-from cifar_jax.history import Epoch, Listener, out_of_patience, plateau_divisor
-from cifar_jax.runs import RunFolder
-from cifar_jax.schedules import rate_factor
+from cifar_jax.inference.classifier import Classifier
+from cifar_jax.runs.checkpoints import Checkpoint, Checkpoints, Progress
+from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.history import Epoch, Listener, out_of_patience, plateau_divisor
 from cifar_jax.training import setup, state_io
 from cifar_jax.training.batches import Feed
 from cifar_jax.training.clock import Clock
 from cifar_jax.training.interrupts import Interrupts
+from cifar_jax.training.schedules import rate_factor
 from cifar_jax.training.step import TrainState, all_finite, compile_calibration, compile_steps
 from cifar_jax.transforms.preprocess import Preprocess
 

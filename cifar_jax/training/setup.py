@@ -12,11 +12,11 @@ import numpy as np
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from cifar_jax.classifier import Classifier, build_model, chunk_size, chunks, view_inputs
 from cifar_jax.config import input_size, split_settings
 from cifar_jax.data import Dataset, Split, load_dataset, split_dataset
 from cifar_jax.errors import UserError
-from cifar_jax.inference import load, match_classes
+from cifar_jax.inference.classifier import Classifier, build_model, chunk_size, chunks, view_inputs
+from cifar_jax.inference.run import load, match_classes
 from cifar_jax.models.head import head_path
 from cifar_jax.parallel import Devices
 from cifar_jax.training.batches import Order

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from cifar_jax.checkpoints import Checkpoint, Progress
 from cifar_jax.config import input_size
 from cifar_jax.errors import UserError
+from cifar_jax.runs.checkpoints import Checkpoint, Progress
 from cifar_jax.training.setup import Plan, variable_shapes
 from cifar_jax.training.step import TrainState, first_state
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cifar_jax.config.settings import check
 from cifar_jax.errors import UserError
-from cifar_jax.settings import check
 from cifar_jax.transforms import colour, geometry, mixing
 from cifar_jax.transforms.trivial import trivial_augment
 from cifar_jax.transforms.views import take_windows, view_set

@@ -13,8 +13,8 @@ import numpy as np
 from flax import struct
 from jax.typing import ArrayLike
 
+from cifar_jax.config.settings import check
 from cifar_jax.errors import UserError
-from cifar_jax.settings import check
 from cifar_jax.transforms.colour import equalised_yuv, normalise_contrast
 
 MAX_ZCA_SIDE = 64  # memory grows with the fourth power of the side, and time with the sixth

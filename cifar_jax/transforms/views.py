@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from cifar_jax.config.settings import check
 from cifar_jax.errors import UserError
-from cifar_jax.settings import check
 
 
 class ViewSet(NamedTuple):

@@ -1,0 +1,1 @@
+"""What a trained net can tell about images."""

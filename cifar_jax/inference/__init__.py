@@ -1,0 +1,1 @@
+"""From a run folder to probabilities, scores and exported files."""

@@ -1,0 +1,1 @@
+"""Fast CPU forms of the layers' operations. Nothing here knows a net."""

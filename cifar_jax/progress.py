@@ -1,0 +1,91 @@
+"""What a person watching sees on standard error: bars on a terminal, plain lines in a pipe."""
+
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Sequence
+
+from rich import progress as bars
+from rich.console import Console
+
+from cifar_jax.runs.history import Epoch, Listener
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 30
+
+
+class _CurrentStderr(logging.Handler):
+    """Looks the stream up at each line, since a bar replaces it to keep lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def show_logs(*, quiet: bool = False) -> None:
+    """Show our log lines, unless the program has given the `cifar_jax` logger its own level."""
+    package = logging.getLogger("cifar_jax")
+    if package.level == logging.NOTSET:
+        package.setLevel(logging.WARNING if quiet else logging.INFO)
+        package.addHandler(_CurrentStderr())
+        package.propagate = False
+
+
+class Meter:
+    """Progress through a known amount of work, with the time left."""
+
+    def __init__(self, unit: str) -> None:
+        self.unit = unit
+        self._first: tuple[int, float] | None = None
+        self._spoke_at = time.monotonic()
+        self._bar: bars.Progress | None = None
+        if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+            self._bar = bars.Progress(
+                bars.BarColumn(),
+                bars.TextColumn("{task.description}"),
+                console=Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=2,
+            )
+            self._task = self._bar.add_task("starting", total=None)
+            self._bar.start()
+
+    def update(self, done: int, total: int, seconds: float) -> None:
+        text = f"{done:,} of {total:,} {self.unit}"
+        first_done, first_seconds = self._first = self._first or (done, seconds)
+        if done > first_done:
+            left = (total - done) * (seconds - first_seconds) / (done - first_done)
+            text += f", {datetime.timedelta(seconds=round(left))} left"
+        if self._bar:
+            self._bar.update(self._task, completed=done, total=total, description=text)
+        elif time.monotonic() - self._spoke_at > SECONDS_BETWEEN_LINES:
+            self._spoke_at = time.monotonic()
+            logger.info("%s", text)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+
+class TrainingDisplay(Listener):
+    def __init__(self) -> None:
+        self._meter = Meter("steps")
+
+    def on_steps(self, step: int, last_step: int, seconds: float) -> None:
+        self._meter.update(step, last_step, seconds)
+
+    def on_epoch(self, history: Sequence[Epoch]) -> None:
+        epoch = history[-1]
+        parts = [f"Epoch {epoch['epoch']}" + " (cut short)" * epoch.get("partial", False)]
+        for split in ("train", "val"):
+            if epoch[f"{split}_loss"] is not None:
+                loss, accuracy = epoch[f"{split}_loss"], epoch[f"{split}_accuracy"]
+                parts.append(f"{split} loss {loss:.4f} accuracy {accuracy:.2%}")
+        parts.append(f"rate {epoch['learning_rate']:.3g}")
+        logger.info("%s | %s images/s", " | ".join(parts), f"{epoch['images_per_second']:,.0f}")
+
+    def close(self) -> None:
+        self._meter.close()

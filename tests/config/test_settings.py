@@ -1,0 +1,165 @@
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import ROOT
+
+import cifar_jax
+from cifar_jax.cli.arguments import parse
+from cifar_jax.config import defaults, flatten, recipes, resolve
+from cifar_jax.config.settings import LEARNING_RATES, SETTINGS
+from cifar_jax.errors import UserError
+
+
+def overridden(recipe, **texts):
+    config = cifar_jax.get_config(recipe)
+    recipes.override(config, {key.replace("__", "."): text for key, text in texts.items()})
+    recipes.anchor_paths(config)
+    return resolve(config)
+
+
+def workdir(recipe, **texts):
+    return recipes.default_workdir(overridden(recipe, **texts), overridden(recipe)).as_posix()
+
+
+@pytest.mark.parametrize("name", sorted(set(LEARNING_RATES) - {"muon"}))
+def test_another_optimizer_brings_its_own_rate(name):
+    assert (
+        overridden("fast94", optimizer__name=name).optimizer.learning_rate == LEARNING_RATES[name]
+    )
+    config = copy.deepcopy(cifar_jax.get_config("fast94"))
+    config.optimizer.name = name
+    assert config.optimizer.learning_rate == LEARNING_RATES[name]
+
+
+def test_a_given_rate_stays_and_a_recipe_may_have_one_for_each_optimizer():
+    config = overridden("vgg", optimizer__learning_rate="0.5", optimizer__name="adam")
+    assert config.optimizer.learning_rate == 0.5
+    by_name = overridden("small_cnn", optimizer__name="rmsprop").optimizer.learning_rate
+    assert by_name == overridden("small_cnn:rmsprop").optimizer.learning_rate
+    assert by_name != LEARNING_RATES["rmsprop"]
+
+
+def test_another_model_drops_the_recipes_model_options():
+    config = overridden("digits", model__name="vgg", model__dropout="0.1")
+    assert config.model.to_dict() == {"name": "vgg", "dropout": 0.1}
+
+
+def test_a_mistyped_key_in_python_is_refused():
+    with pytest.raises(AttributeError, match="epochs"):
+        cifar_jax.get_config("vgg").train.epoch = 3
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--config.train.epoch=1", "Did you mean train.epochs?"),
+        ("--config.epochs=1", "train.epochs"),
+        ("--config.train.epochs=many", "train.epochs cannot be 'many'"),
+        ("--config.train.batch_size=0", "train.batch_size cannot be 0"),
+        ("--config.train.batch_size=1.5", "whole number"),
+        ("--config.train.batch_size=true", "whole number"),
+        ("--config.data.validation=10", "fraction"),
+        ("--config.optimizer.name=adamm", "Did you mean adam"),
+        ("--config.augment.contrast=a,b", "augment.contrast"),
+        ("--config.model.name=vggg", "Did you mean vgg?"),
+        ("--config.model.widht=2", "Did you mean width?"),
+        ("--config.data.fold=3", "data.folds"),
+        ("--config.data.source=nowhere", "nowhere"),
+        ("--config.devices=99", "devices=99"),
+        ("--config.train.resize=0.5,2", "train.resize cannot be"),
+        ("--config=digit", "Did you mean digits?"),
+        ("--config=digits:big", "no variants"),
+        ("--config=periscope:slimm", "Did you mean slim?"),
+        ("--epochs=3", "--epochs=3"),
+        ("--config.optimizer=adam", "Did you mean optimizer.name?"),
+        ("--config.lr=0.1", "docs/config.md"),
+        ("--config.model.width={1}", "model.width cannot be saved"),
+    ],
+)
+def test_a_mistake_is_one_error_line_and_claims_no_folder(cli, tmp_path, flag, words):
+    status, out, err = cli("--config=digits", f"--workdir={tmp_path / 'run'}", flag)
+    assert (status, out) == (1, "")
+    assert words in err.splitlines()[-1]
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_users_recipe_may_list_only_its_changes_and_its_typos_are_located(tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text("def get_config():\n    return {'train': {'epochs': 2}}\n")
+    assert cifar_jax.get_config(path).train.epochs == 2
+    path.write_text(
+        "import cifar_jax\ndef get_config():\n    c = cifar_jax.get_config('vgg')\n    c.sede = 1\n"
+    )
+    with pytest.raises(UserError, match=r"line 4.*sede"):
+        cifar_jax.get_config(path)
+
+
+def test_default_folders_are_readable_and_distinct(tmp_path):
+    assert workdir("vgg") == workdir(str(ROOT / "configs/vgg.py")) == "runs/vgg"
+    assert workdir("periscope:slim") == "runs/periscope-slim"
+    assert workdir("vgg", train__epochs="1", seed="2") == "runs/vgg-epochs=1-seed=2"
+    assert workdir("vgg", optimizer__name="adam") == "runs/vgg-adam"
+    namesakes = [workdir("vgg", data__source=f"{tmp_path}/{side}/data") for side in "ab"]
+    assert namesakes[0] != namesakes[1]
+    assert namesakes[0].startswith("runs/vgg-source=data")
+
+
+def test_a_moved_project_keeps_its_default_folders(tmp_path, monkeypatch):
+    names = set()
+    for project in "ab":
+        (tmp_path / project / "sets/data").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / project)
+        names.add(workdir("vgg", data__source="sets/data"))
+    assert len(names) == 1
+
+
+def test_paths_on_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    assert parse(["evaluate", "run", "--output=~/a.csv"]).output == tmp_path / "a.csv"
+    assert parse(["evaluate", "run", "--output=~/link"]).output == (tmp_path / "target").resolve()
+    with pytest.raises(UserError, match="ordinary file"):
+        parse(["evaluate", "run", "--output=~"])
+    with pytest.raises(UserError, match="not a local path"):
+        parse(["--config=vgg", "--workdir=bucket://run"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    recipe=st.sampled_from(sorted(recipes.list_recipes())),
+    key=st.sampled_from(sorted(SETTINGS)),
+    text=st.one_of(
+        st.integers(-2, 40).map(str),
+        st.floats().map(str),
+        st.sampled_from(["true", "None", "0.5,1", "[0.5]", "mirror", "", "{1}", "1e-3", "a b"]),
+        st.text(max_size=4),
+    ),
+)
+def test_any_override_is_refused_by_name_or_survives_json(recipe, key, text):
+    try:
+        config = overridden(recipe, **{key: text})
+    except UserError as error:
+        assert key.rpartition(".")[2] in str(error)
+    else:
+        assert flatten(resolve(json.loads(json.dumps(config.to_dict())))) == flatten(config)
+
+
+def test_help_and_config_errors_do_not_import_jax():
+    script = (
+        "import sys\nfrom cifar_jax.cli.main import main\n"
+        "for flags in ['--help'], ['predict', '-h'], ['--config=fast94', '--config.x=1']:\n"
+        "    try: main(flags)\n    except SystemExit: pass\n"
+        "sys.exit('jax' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True)
+    assert (result.returncode, b"--overwrite" in result.stdout) == (0, True)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (ROOT / "docs/config.md").read_text()
+    assert [key for key in flatten(defaults()) if f"`{key}`" not in manual] == []

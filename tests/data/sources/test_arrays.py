@@ -1,0 +1,290 @@
+"""CIFAR files, .npz and digits, and the cache behind every source."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from datasets import (
+    CIFAR_10,
+    examples,
+    pixels,
+    python2_pickle,
+    to_planes,
+    write_cifar,
+    write_npz,
+)
+
+from cifar_jax.data import archives, cache, load_dataset
+from cifar_jax.data.sources import npz
+from cifar_jax.data.sources.cifar_classes import CLASS_NAMES
+from cifar_jax.errors import UserError
+
+TRAIN, TEST = examples(23), examples(7, seed=1)
+
+
+@pytest.fixture(autouse=True)
+def cache_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("CIFAR_JAX_CACHE", str(home))
+    return home
+
+
+def assert_holds(split, expected):
+    np.testing.assert_array_equal(pixels(split), expected[0])
+    np.testing.assert_array_equal(split.labels, expected[1])
+    assert split.labels.dtype == np.int32
+
+
+@pytest.mark.parametrize("classes", [10, 100])
+@pytest.mark.parametrize("binary", [False, True])
+def test_cifar_as_folder_parent_or_archive(tmp_path, binary, classes):
+    train = examples(123, classes=classes)
+    folder = write_cifar(tmp_path / "data/cifar-x", train, TEST, binary=binary, classes=classes)
+    (tmp_path / "data/other").mkdir()
+    packed = [shutil.make_archive(tmp_path / "a", kind, folder.parent) for kind in ("gztar", "zip")]
+    with tarfile.open(tmp_path / "backwards.tar", "w") as archive:
+        for path in sorted(folder.iterdir(), reverse=True):
+            archive.add(path, f"../{path.name}")
+    before = sorted(tmp_path.rglob("*"))
+    loaded = [load_dataset(p, 32) for p in (folder, folder.parent, *packed, archive.name)]
+    for data in loaded:
+        assert_holds(data.train, train)
+        assert_holds(data.test, TEST)
+        assert (data.class_names, data.val) == (tuple(CLASS_NAMES[classes]), None)
+    assert len({data.fingerprint for data in loaded}) == 1
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_built_in_class_names_are_complete():
+    assert all(len(set(names)) == count for count, names in CLASS_NAMES.items())
+
+
+@pytest.mark.parametrize("protocol", ["python2", *range(6)])
+@pytest.mark.parametrize("as_labels", [np.ndarray.tolist, list, lambda array: array.astype(">i2")])
+def test_a_lone_pickle_from_any_python(tmp_path, protocol, as_labels):
+    planes, path = to_planes(TEST[0]), tmp_path / "test_batch"
+    if protocol == "python2":
+        path.write_bytes(python2_pickle(planes, TEST[1]))
+    else:
+        batch = {b"data": np.asfortranarray(planes), b"labels": as_labels(TEST[1])}
+        path.write_bytes(pickle.dumps(batch | {b"filenames": np.array([b"a"], object)}, protocol))
+    data = load_dataset(path, 32)
+    assert_holds(data.test, TEST)
+    assert (data.train, data.class_names) == (None, tuple(CIFAR_10))
+
+
+def test_a_pickle_runs_nothing(tmp_path):
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    (tmp_path / "data_batch_1").write_bytes(pickle.dumps({"data": Touches()}))
+    with pytest.raises(UserError, match=r"data_batch_1.*asks to run"):
+        load_dataset(tmp_path, 32)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_batches_follow_their_numbers_and_their_own_class_names(tmp_path):
+    write_cifar(tmp_path, TRAIN, binary=True, batches=12)
+    (tmp_path / "batches.meta.txt").write_text("\r\n".join("abcdefghij"), "utf-8-sig")
+    data = load_dataset(tmp_path, 32)
+    assert_holds(data.train, TRAIN)
+    assert data.class_names == tuple("abcdefghij")
+
+
+def test_real_cifar(real_data):
+    data = load_dataset(real_data / "cifar-10-batches-py", 32)
+    assert (len(data.train), len(data.test)) == (50000, 10000)
+    assert data.train.labels[:5].tolist() == [6, 9, 9, 4, 1]
+    mean = pixels(data.train).mean((0, 1, 2)) / 255
+    np.testing.assert_allclose(mean, [0.49139968, 0.48215841, 0.44653091], atol=1e-6)
+
+
+def small_file(folder, kind):
+    """A file of two records, as a source of its own."""
+    part = TRAIN[0][:2], TRAIN[1][:2]
+    if kind == "npz":
+        return write_npz(folder / "a.npz", part, part, class_names=["a", "b"])
+    write_cifar(folder / "set", part, binary=kind != "pickle", batches=1, protocol=5)
+    if kind in ("binary", "pickle"):
+        return next(folder.glob("set/data_batch_1*"))
+    return Path(shutil.make_archive(folder / "a", kind, folder / "set"))
+
+
+def outcome(path, contents):
+    path.write_bytes(contents)
+    try:
+        return load_dataset(path, 32).fingerprint
+    except UserError as error:
+        assert path.name in str(error)
+        return None
+
+
+@pytest.mark.parametrize("kind", ["binary", "pickle", "tar", "gztar", "zip", "npz"])
+def test_truncated_files_are_right_or_refused(tmp_path, kind):
+    path = small_file(tmp_path, kind)
+    whole = path.read_bytes()
+    right = outcome(path, whole)
+    lengths = {*np.random.default_rng(0).integers(len(whole), size=30), *range(0, len(whole), 512)}
+    lengths = (lengths | {len(whole) - 1}) - {3073}  # A whole record is a subset.
+    assert right and {outcome(path, whole[:n]) for n in lengths} - {right} == {None}
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip", "npz", "pickle"])
+def test_altered_files_are_right_or_refused(tmp_path, kind):
+    path = small_file(tmp_path, kind)
+    whole = path.read_bytes()
+    right = outcome(path, whole)
+    random = np.random.default_rng(0)
+    outcomes = set()
+    # A pickle has no checksum, so only its structure, up to the pixels, is altered.
+    positions = range(60) if kind == "pickle" else [*range(0, 160, 2), *range(-400, 0, 2), 3000]
+    for position in positions:
+        altered = bytearray(whole)
+        altered[position] ^= random.integers(1, 256)
+        outcomes.add(outcome(path, altered))
+    assert outcomes - {right} == {None}
+
+
+def test_cifar_mistakes(tmp_path, monkeypatch):
+    folder = write_cifar(tmp_path / "cifar-a", (TRAIN[0], TRAIN[1] + 1), binary=True)
+    with pytest.raises(UserError, match=r"data_batch_2\.bin.*label 10"):
+        load_dataset(folder, 32)
+    write_cifar(tmp_path / "cifar-b", TRAIN)
+    with pytest.raises(UserError, match="cifar-a, cifar-b"):
+        load_dataset(tmp_path, 32)
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 20_000)
+    for kind in ("gztar", "zip"):
+        with pytest.raises(UserError, match="unpacks to more"):
+            load_dataset(shutil.make_archive(tmp_path / "a", kind, tmp_path / "cifar-b"), 32)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("cifar-10", "cifar10, cifar100"), ("", "not exist"), (__file__, "layout")],
+)
+def test_unknown_sources(source, message):
+    with pytest.raises(UserError, match=message):
+        load_dataset(source, 32)
+
+
+IMAGES, LABELS = TRAIN
+NAMES = np.array(CIFAR_10)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"x_train": IMAGES, "y_train": LABELS[:, None]},
+        {"images": IMAGES, "labels": LABELS.astype(float), "note": np.array([None])},
+        {"X": IMAGES.transpose(0, 3, 1, 2), "Y": np.eye(10)[LABELS]},
+        {"train_images": np.asfortranarray(IMAGES), "train_labels": NAMES[LABELS]},
+        {"arr_0": IMAGES, "arr_1": LABELS},
+        {"data": IMAGES, "target": NAMES[LABELS].astype("S"), "classes": NAMES},
+        {"trainX": IMAGES, "trainY": LABELS, "testX": IMAGES, "testY": -np.ones(23)},
+        {"x_train": IMAGES, "y_train": LABELS, "x_test": IMAGES},
+    ],
+)
+def test_npz_spellings(tmp_path, arrays, monkeypatch):
+    monkeypatch.setattr(npz, "CHUNK_BYTES", 5 * 3072)
+    np.savez_compressed(tmp_path / "a.npz", **arrays)
+    data = load_dataset(tmp_path / "a.npz", 32)
+    assert_holds(data.train, TRAIN)
+    assert (len(data.class_names), data.test) == (10, None)
+
+
+def test_npz_with_grey_images_negatives_and_names(tmp_path):
+    grey, labels = IMAGES[:3, ..., 0], [0, -1, 1]
+    path = write_npz(tmp_path / "a.npz", (grey, labels), TEST, TEST, class_names=NAMES[::-1])
+    data = load_dataset(path, 32)
+    assert_holds(data.train, (np.stack([grey] * 3, -1), labels))
+    assert_holds(data.val, TEST)
+    assert data.class_names == tuple(CIFAR_10[::-1])
+    assert data.val.subset(np.array([5, 2])).names() == ["5", "2"]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"pictures": IMAGES, "y": LABELS}, "pictures.*x_train"),
+        ({"x": IMAGES, "images": IMAGES, "y": LABELS}, "Keep one"),
+        ({"x": IMAGES / 255, "y": LABELS}, "x.npy.*uint8"),
+        ({"x": IMAGES, "y": LABELS[1:]}, "22 labels"),
+        ({"x": IMAGES, "y": LABELS / 2}, "whole number"),
+        ({"x": IMAGES, "y": LABELS.astype(object)}, "pickled"),
+        ({"x": IMAGES, "y": LABELS, "class_names": ["a", "b"]}, "label 9"),
+        ({"x": IMAGES, "y": LABELS, "class_names": ["a"] * 10}, "two classes"),
+        ({"x": IMAGES, "y": LABELS, "x_val": IMAGES, "y_val": LABELS - 1}, "label -1 in its val"),
+    ],
+)
+def test_npz_mistakes(tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises(UserError, match=message):
+        load_dataset(tmp_path / "a.npz", 32)
+
+
+def test_digits_load_again_without_slow_imports():
+    data = load_dataset("digits", 8)
+    assert (len(data.train), len(data.test), pixels(data.train).max()) == (1438, 359, 255)
+    script = (
+        "import sys; from cifar_jax.data import load_dataset; "
+        "print(load_dataset('digits', 8).fingerprint, "
+        "*{'sklearn', 'jax', 'PIL', 'tensorflow_datasets'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
+        data.fingerprint
+    ]
+
+
+def test_cache_notices_a_replacement_of_equal_size_and_date(tmp_path, cache_home):
+    write_cifar(tmp_path, TRAIN, TEST, binary=True)
+    old = load_dataset(tmp_path, 32)
+    other = write_cifar(tmp_path / "new", TRAIN, (TEST[0][::-1], TEST[1]), binary=True)
+    shutil.copystat(tmp_path / "test_batch.bin", other / "test_batch.bin")
+    shutil.copy2(other / "test_batch.bin", tmp_path)
+    new = load_dataset(tmp_path, 32)
+    assert_holds(new.test, (TEST[0][::-1], TEST[1]))
+    assert_holds(old.test, TEST)
+    assert new.fingerprint != old.fingerprint
+    assert len(list(cache_home.rglob("pixels"))) == 1
+
+
+@pytest.mark.parametrize("name", ["pixels", "index.json"])
+def test_a_damaged_cache_is_rebuilt(tmp_path, cache_home, name):
+    path = write_npz(tmp_path / "a.npz", TRAIN)
+    load_dataset(path, 32)
+    cached = next(cache_home.rglob(name))
+    cached.write_bytes(cached.read_bytes()[:-9])
+    assert_holds(load_dataset(path, 32).train, TRAIN)
+
+
+def test_loads_at_the_same_time_decode_once():
+    calls = []
+
+    def read(writer):
+        calls.append(writer)
+        writer.add("train", *TRAIN)
+        return CIFAR_10
+
+    with ThreadPoolExecutor(4) as pool:
+        for data in pool.map(cache.load, [cache.Source("set", (), read)] * 4, [32] * 4):
+            assert_holds(data.train, TRAIN)
+    assert len(calls) == 1
+
+
+def test_a_cache_without_room_or_access_says_so(tmp_path, cache_home, monkeypatch):
+    path = write_npz(tmp_path / "a.npz", TRAIN)
+    full = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(UserError, match="no room"):
+        load_dataset(path, 32)
+    assert not list(cache_home.rglob("pixels"))
+    monkeypatch.setenv("CIFAR_JAX_CACHE", str(path))
+    with pytest.raises(UserError, match="CIFAR_JAX_CACHE"):
+        load_dataset(path, 32)
