@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tiny import ROOT
 
 import cifar_jax
-from cifar_jax.cli.arguments import parse
+from cifar_jax.cli.grammar import parse
 from cifar_jax.config import defaults, flatten, recipes, resolve
 from cifar_jax.config.settings import LEARNING_RATES, SETTINGS
 from cifar_jax.errors import UserError
