@@ -1,6 +1,6 @@
 """TensorBoard's event files, as far as scalars need them.
 
-The libraries that write them take over a second to import, for these three kinds of message.
+tensorboardX would be shorter, but importing it imports PyTorch wherever that is installed.
 Field numbers are those of TensorBoard's event.proto and summary.proto.
 """
 

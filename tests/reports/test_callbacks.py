@@ -1,4 +1,3 @@
-import shutil
 import struct
 
 import pytest
@@ -7,7 +6,7 @@ from PIL import Image
 from tiny import tiny_config
 
 import cifar_jax
-from cifar_jax.reports import events, live
+from cifar_jax.reports import callbacks, events
 
 
 def fields(message):
@@ -47,41 +46,57 @@ def test_a_resumed_run_logs_each_epoch_once(tmp_path):
     assert logged(tmp_path) == [
         (tag, epoch["epoch"], pytest.approx(epoch[key]))
         for epoch in history
-        for key, tag in live.TAGS.items()
+        for key, tag in callbacks.TAGS.items()
     ]
 
 
 def test_scores_that_a_run_lacks_are_not_logged(tiny_run, tmp_path):
     epoch = {key: None if "val_" in key else value for key, value in tiny_run.history[0].items()}
-    live.TensorBoardListener(tmp_path).on_epoch([epoch])
+    callbacks.TensorBoard(tmp_path)(epoch)
     assert [tag for tag, _, _ in logged(tmp_path)] == [
-        t for t in live.TAGS.values() if "val" not in t
+        t for t in callbacks.TAGS.values() if "val" not in t
     ]
 
 
+def test_earlier_epochs_replace_what_another_process_logged(tiny_run, tmp_path):
+    first, second, third = tiny_run.history
+    callbacks.TensorBoard(tmp_path, [first])({**second, "train_loss": 9.0})
+    resumed = callbacks.TensorBoard(tmp_path, [first])
+    resumed(second)
+    resumed(third)
+    losses = [(step, value) for tag, step, value in logged(tmp_path) if tag == "loss/train"]
+    assert losses == [(e["epoch"], pytest.approx(e["train_loss"])) for e in tiny_run.history]
+
+
 def test_curves_are_redrawn_only_now_and_then(tiny_run, tmp_path, monkeypatch):
-    shutil.copy(tiny_run.folders[0].path / "config.json", tmp_path)
     clock, history, png = [0], tiny_run.history, tmp_path / "figures" / "curves.png"
-    monkeypatch.setattr(live, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    listener = live.CurvesListener(tmp_path)
-    listener.on_epoch(history[:1])
+    monkeypatch.setattr(callbacks, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    curves = callbacks.LiveCurves(tmp_path, select="loss")
+    curves(history[0])
     assert not png.exists()
     clock[0] = 11
-    listener.on_epoch(history[:2])
+    curves(history[1])
     drawn = png.read_bytes()
     clock[0] = 12
-    listener.on_epoch(history)
+    curves(history[2])
     assert png.read_bytes() == drawn
-    listener.close()
+    curves.close()
     assert png.read_bytes() != drawn
     with Image.open(png) as image:
         image.verify()
 
 
+def test_the_last_epoch_is_left_to_the_report(tiny_run, tmp_path):
+    *earlier, last = tiny_run.history
+    curves = callbacks.LiveCurves(tmp_path, earlier, select="loss", last_step=last["step"])
+    curves(last)
+    curves.close()
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_picture_that_cannot_be_saved_does_not_stop_training(tiny_run, tmp_path):
-    shutil.copy(tiny_run.folders[0].path / "config.json", tmp_path)
     (tmp_path / "figures").write_text("in the way")
-    listener = live.CurvesListener(tmp_path)
-    listener.on_epoch(tiny_run.history)
-    listener.close()
+    curves = callbacks.LiveCurves(tmp_path, select="loss")
+    curves(tiny_run.history[0])
+    curves.close()
     assert (tmp_path / "figures").read_text() == "in the way"

@@ -1,0 +1,124 @@
+"""A frozen backbone's features, kept on disk so that each picture is computed only once.
+
+A picture is known by the very pixels that the backbone is given. That covers the decoding rule
+and the mirror, and tells a masked copy from its original, which `Split.hashes` does not.
+
+The cache is a folder of shards. Each appears whole and never changes, so a kill loses at most one
+shard's work, and two processes need no lock.
+"""
+
+import hashlib
+import json
+import logging
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cifar_jax.data import Split
+from cifar_jax.errors import UserError
+from cifar_jax.files import atomic, cache_dir
+from cifar_jax.progress import Meter
+
+logger = logging.getLogger(__name__)
+
+SHARD_PICTURES = 1024
+CHUNK_PIXELS = 2**22
+_KEY = np.dtype("S16")
+
+Shard = tuple[np.ndarray, np.ndarray]  # keys [n], and float32 features [n, F]
+
+
+def cached_features(
+    split: Split,
+    compute: Callable[[np.ndarray], np.ndarray],
+    identity: Any,
+    *,
+    mirrored: bool = False,
+) -> np.ndarray:
+    """The features of a split's pictures, float32 [N, F]; [0, 0] if it has none.
+
+    Args:
+        split: The pictures. Only a chunk of them is in memory at a time.
+        compute: uint8 [n, S, S, 3] to features [n, F]. It gets only the pictures that are new,
+            each once, in chunks whose length is a power of two, but for the last.
+        identity: Anything that JSON can hold, and that changes whenever `compute` would give other
+            features: a digest of the weights, the precision and the preprocessing.
+        mirrored: Flip each picture left to right first.
+    """
+    name = json.dumps([identity, split.image_size], sort_keys=True)
+    folder = cache_dir() / "features" / _digest(name.encode()).hex()
+    chunk = min(2 ** (max(CHUNK_PIXELS // split.image_size**2, 1).bit_length() - 1), SHARD_PICTURES)
+
+    def pixels(rows: np.ndarray) -> Iterator[np.ndarray]:
+        for start in range(0, len(rows), chunk):
+            images = split.take(rows[start : start + chunk])
+            yield np.ascontiguousarray(images[:, :, ::-1] if mirrored else images)
+
+    digests = [_digest(image.data) for images in pixels(np.arange(len(split))) for image in images]
+    keys, rows, places = np.unique(np.array(digests, _KEY), return_index=True, return_inverse=True)
+    features, missing = np.empty((0, 0), np.float32), np.ones(len(keys), bool)
+
+    def fill(shard: Shard) -> None:
+        nonlocal features
+        if not features.size:
+            features = np.empty((len(split), shard[1].shape[1]), np.float32)
+        _, ours, theirs = np.intersect1d(keys, shard[0], assume_unique=True, return_indices=True)
+        features[rows[ours]], missing[ours] = shard[1][theirs], False
+
+    for shard in _stored(folder, keys):
+        fill(shard)
+    new = np.sort(rows[missing])  # in the split's order, which reads the disk in order
+    for shard in _computed(new, keys[places[new]], lambda some: map(compute, pixels(some))):
+        fill(shard)
+        _store(folder, shard)
+    copies = np.flatnonzero(rows[places] != np.arange(len(split)))
+    features[copies] = features[rows[places[copies]]]
+    return features
+
+
+def _computed(
+    rows: np.ndarray, keys: np.ndarray, compute: Callable[[np.ndarray], Iterator[np.ndarray]]
+) -> Iterator[Shard]:
+    if not len(rows):
+        return
+    logger.info("Computing the features of %s new pictures.", f"{len(rows):,}")
+    meter, done = Meter("pictures"), 0
+    try:
+        for start in range(0, len(rows), SHARD_PICTURES):
+            parts = []
+            for part in compute(rows[start : start + SHARD_PICTURES]):
+                parts.append(np.asarray(part, np.float32))
+                done += len(part)
+                meter.update(done, len(rows), time.monotonic())
+            yield keys[start:done], np.concatenate(parts)
+    finally:
+        meter.close()
+
+
+def _stored(folder: Path, keys: np.ndarray) -> Iterator[Shard]:
+    """The shards that hold any of these sorted keys."""
+    for path in sorted(folder.glob("[!.]*.npz")) if len(keys) else []:
+        try:
+            with path.open("rb") as file, np.load(file) as shard:
+                held = shard["keys"]
+                if (keys[keys.searchsorted(held) % len(keys)] == held).any():
+                    yield held, shard["features"]
+        except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+            continue  # its pictures are computed again
+
+
+def _store(folder: Path, shard: Shard) -> None:
+    keys, features = shard
+    try:
+        with atomic(folder / f"{_digest(keys.tobytes()).hex()}.npz") as draft:
+            np.savez(draft, keys=keys, features=features)
+    except UserError as error:  # the features are at hand, so only a later run is slower
+        logger.warning("%s", error)
+
+
+def _digest(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()[: _KEY.itemsize]
