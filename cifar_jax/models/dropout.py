@@ -6,6 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from cifar_jax.models.normalization import is_calibrating
+
 _MULTIPLIERS = (0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35)  # The golden ratio's, and MurmurHash3's two.
 
 
@@ -19,7 +21,8 @@ class Dropout(nn.Dropout):
     def __call__(
         self, inputs: jax.Array, deterministic: bool | None = None, rng: jax.Array | None = None
     ) -> jax.Array:
-        if nn.merge_param("deterministic", self.deterministic, deterministic) or self.rate == 0:
+        deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
+        if deterministic or self.rate == 0 or is_calibrating():
             return inputs
         if self.rate == 1:
             return jnp.zeros_like(inputs)

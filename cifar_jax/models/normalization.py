@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -17,9 +18,15 @@ from cifar_jax.errors import UserError
 class _Settings(NamedTuple):
     rows: jax.Array | None = None
     momentum: jax.Array | float | None = None
+    frozen: bool = False
 
 
 _settings: contextvars.ContextVar[_Settings | None] = contextvars.ContextVar("batch", default=None)
+
+
+def is_calibrating() -> bool:
+    """Whether the layers being traced only estimate statistics, for which dropout is off."""
+    return (_settings.get() or _Settings()).momentum is not None
 
 
 class BatchNorm(nn.BatchNorm):
@@ -38,28 +45,29 @@ class BatchNorm(nn.BatchNorm):
 
 @contextlib.contextmanager
 def batch_statistics(
-    mask: jax.Array | None = None, momentum: jax.Array | float | None = None
+    mask: jax.Array | None = None, momentum: jax.Array | float | None = None, frozen: bool = False
 ) -> Iterator[None]:
-    """Steers every BatchNorm traced inside, a plain `nn.BatchNorm` too.
+    """Steers every BatchNorm traced inside.
+
+    Our layers read these settings. Flax's own, in a foreign model, are intercepted instead.
 
     Args:
         mask: bool [N]. Only these rows count, however they are spread over the devices.
         momentum: replaces each layer's own, and turns dropout off: this is for estimating
             the statistics that the layers will meet in evaluation.
+        frozen: every layer uses its running statistics and leaves them as they are.
     """
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        if context.method_name == "__call__":
-            # A subclass with a `__call__` of its own is met again when it calls `super()`.
-            if getattr(context.orig_method, "func", None) is flax_batch_norm:
-                return _batch_norm(layer, *args, **kwargs)
-            if isinstance(layer, nn.Dropout) and momentum is not None:
-                return args[0] if args else kwargs["inputs"]
+        # A subclass with a `__call__` of its own is met again when it calls `super()`.
+        method = getattr(context.orig_method, "func", None)
+        if method is inspect.unwrap(nn.BatchNorm.__call__):
+            return _batch_norm(context.module, *args, **kwargs)
+        if method is inspect.unwrap(nn.Dropout.__call__) and is_calibrating():
+            return args[0] if args else kwargs["inputs"]
         return call(*args, **kwargs)
 
-    flax_batch_norm = nn.BatchNorm.__call__.__wrapped__  # type: ignore[attr-defined]
-    token = _settings.set(_Settings(mask, momentum))
+    token = _settings.set(_Settings(mask, momentum, frozen))
     try:
         with nn.intercept_methods(intercept):
             yield
@@ -84,7 +92,8 @@ def _batch_norm(
     dtype = layer.dtype or jnp.result_type(x, layer.param_dtype)
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
-    if nn.merge_param("use_running_average", layer.use_running_average, use_running_average):
+    running = nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
+    if running or settings.frozen:
         mean, var = running_mean.value, running_var.value
     elif layer.is_initializing():
         mean, var = _moments(x, reduced, mask)

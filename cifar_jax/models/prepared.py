@@ -3,10 +3,7 @@
 That work is most of the time of a small batch. The results are the same.
 """
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -17,37 +14,31 @@ from cifar_jax.ops.bilinear import Bilinear
 
 COLLECTION = "prepared"
 
-_layer: contextvars.ContextVar[nn.Module | None] = contextvars.ContextVar("layer", default=None)
+
+def prepare_kernels(model: nn.Module, variables: Any, images: Any) -> dict[str, Any]:
+    """`variables` with one more collection, which the layers then read in place of their kernels.
+
+    Of `images` [N, H, W, 3], only the size of one matters. The result is for prediction on a CPU
+    at that size: it can be neither trained nor exported.
+    """
+    return {**variables, **_collection(model, variables, images)}
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def prepare_kernels(model: nn.Module, variables: Any, images: Any) -> Mapping[str, Any]:
-    """The collection to add to `variables`. Of `images`, only the size of one matters."""
-    with prepared_kernels():
-        return model.apply(variables, images, train=False, mutable=[COLLECTION])[1]
+def _collection(model: nn.Module, variables: Any, images: Any) -> Any:
+    return model.apply(variables, images, train=False, mutable=[COLLECTION])[1]
 
 
-@contextlib.contextmanager
-def prepared_kernels() -> Iterator[None]:
-    """Layers traced inside use their prepared kernel, if any. Do not differentiate them."""
-
-    def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        token = _layer.set(context.module)
-        try:
-            return call(*args, **kwargs)
-        finally:
-            _layer.reset(token)
-
-    with nn.intercept_methods(intercept):
-        yield
-
-
-def multiply(function: Bilinear, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`function(x, kernel)`, for the one kernel of the layer that is running."""
-    layer = _layer.get()
-    if layer is None or wants_plain(x, kernel):
-        return function(x, kernel)
-    if not (layer.has_variable(COLLECTION, "kernel") or layer.is_mutable_collection(COLLECTION)):
+def multiply(layer: nn.Module, function: Bilinear, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`function(x, kernel)`, by way of the layer's prepared kernel if it has one."""
+    # `init` makes every collection mutable, so only a call that singles this one out prepares.
+    preparing = layer.is_mutable_collection(COLLECTION) and not layer.is_mutable_collection(
+        "params"
+    )
+    if wants_plain(x, kernel) or not (preparing or layer.has_variable(COLLECTION, "kernel")):
         return function(x, kernel)
     prepared = layer.variable(COLLECTION, "kernel", function.prepare, kernel, x.dtype)
     return function.forward_prepared(x, prepared.value).astype(x.dtype)
+
+
+prepared_kernels = __import__("contextlib").nullcontext  # Until inference has dropped it.

@@ -105,6 +105,16 @@ def test_padding_rows_never_count_even_when_a_device_has_no_others(kind):
     assert_allclose(np.reshape(y, x.shape)[real], (x[real] - mean) / np.sqrt(var), atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", [BatchNorm, nn.BatchNorm])
+def test_frozen_statistics_are_used_and_kept(kind):
+    layer, x = kind(use_running_average=False, use_scale=False, use_bias=False), normal(4, 2)
+    statistics = {"mean": np.float32([1, 2]), "var": np.float32([4, 9])}
+    with batch_statistics(frozen=True):
+        y, state = layer.apply({"batch_stats": statistics}, x, mutable="batch_stats")
+    assert_allclose(y, (x - [1, 2]) / [2, 3], atol=1e-5)
+    jax.tree.map(assert_array_equal, state["batch_stats"], statistics)
+
+
 def test_batch_norm_refuses_an_input_whose_rows_are_not_images():
     layer, x = nn.BatchNorm(use_running_average=False), normal(5, 2)
     variables = jax.eval_shape(layer.init, KEY, x)
