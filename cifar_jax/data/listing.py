@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -104,6 +105,12 @@ def refuse_7z(path: Path) -> None:
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def stem(path: str) -> str:
+    """A file's name without an image's suffix, spelt alike in any letter case and on any system."""
+    name = unicodedata.normalize("NFC", path.rpartition("/")[2]).casefold()
+    return name.rpartition(".")[0] if name.endswith(IMAGE_SUFFIXES) else name
 
 
 def is_hidden(name: str) -> bool:

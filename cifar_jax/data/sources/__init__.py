@@ -17,10 +17,12 @@ def load_dataset(source: str, image_size: int) -> Dataset:
     """Load a named set or a path, with every image square, RGB and `image_size` a side."""
     if not 1 <= image_size <= MAX_IMAGE_SIZE:
         raise UserError(f"data.image_size is {image_size}. Use 1 to {MAX_IMAGE_SIZE}.")
-    return cache.load(_find(str(source)), image_size)
+    return cache.load(find(str(source)), image_size)
 
 
-def _find(source: str) -> cache.Source:
+def find(
+    source: str, *, image_column: str = "", label_column: str = "", group_column: str = ""
+) -> cache.Source:
     if source == "digits":
         return digits.source()
     if source in DOWNLOADS:
