@@ -1,54 +1,165 @@
-"""Training objectives, and the scores that every log and report shows."""
+"""The scores that every log, summary and report shows. Importing this file does not import JAX."""
 
-import jax
-import jax.numpy as jnp
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import numpy as np
-import optax
+
+Z_95 = 1.96  # standard errors on each side of a 95% interval
+THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+Interval = tuple[float, float]
 
 
-def soft_targets(labels: jax.Array, num_classes: int) -> jax.Array:
-    """int [N] to float32 [N, C]: one-hot, or uniform for a negative example (label -1)."""
-    return jnp.where(labels[:, None] < 0, 1 / num_classes, jax.nn.one_hot(labels, num_classes))
+class Sums(NamedTuple):
+    """Totals over examples. They add up over batches, devices and hosts, and are divided once."""
+
+    count: Any = 0.0  # type: ignore[assignment]
+    loss: Any = 0.0
+    correct: Any = 0.0
+    top5_correct: Any = 0.0
+
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(*(own + more for own, more in zip(self, other, strict=True)))
 
 
-def objective(
-    logits: jax.Array, targets: jax.Array, *, name: str, label_smoothing: float = 0.0
-) -> jax.Array:
-    """Each example's loss, [N], from logits and soft targets, both [N, C]."""
-    targets = optax.smooth_labels(targets, label_smoothing)
-    if name == "squared_error":
-        return optax.squared_error(jax.nn.softmax(logits), targets).mean(-1)
-    return optax.softmax_cross_entropy(logits, targets)
+def rank(scores: Any, labels: Any) -> Any:
+    """How many classes precede the true one: int [N], from NumPy or JAX scores [N, C].
 
-
-def _rank(scores: np.ndarray | jax.Array, labels: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
-    """How many classes precede the true one. A tie goes to the lower class, as in argmax."""
+    A tie goes to the lower class, as in argmax.
+    """
     true = scores[np.arange(len(labels)), labels][:, None]
     earlier = np.arange(scores.shape[-1]) < labels[:, None]
     return ((scores > true) | ((scores == true) & earlier)).sum(-1)
 
 
-def batch_sums(logits: jax.Array, targets: jax.Array, mask: jax.Array) -> jax.Array:
-    """[count, cross-entropy, top-1 hits, top-5 hits], summed over the rows of `mask`."""
-    rank = _rank(logits, targets.argmax(-1))
-    loss = optax.softmax_cross_entropy(logits, targets)
-    rows = jnp.stack([jnp.ones_like(loss), loss, rank < 1, rank < 5])
-    return jnp.where(mask, rows, 0).sum(-1)
+def sums(ranks: Any, losses: Any, weights: Any) -> Sums:
+    """Totals of NumPy or JAX arrays [N]. Padding has the weight 0, and does not count."""
+    return Sums(
+        count=weights.sum(),
+        loss=(weights * losses).sum(),
+        correct=(weights * (ranks < 1)).sum(),
+        top5_correct=(weights * (ranks < 5)).sum(),
+    )
 
 
-def prediction_sums(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The same four sums from probabilities [N, C] and labels [N], in float64."""
-    rank = _rank(probabilities, labels)
-    true = probabilities[np.arange(len(labels)), labels].astype(np.float64)
-    loss = -np.log(np.maximum(true, np.finfo(np.float32).tiny))
-    return np.array([len(labels), loss.sum(), (rank < 1).sum(), (rank < 5).sum()])
+def means(totals: Sums | Sequence[float]) -> dict[str, float]:
+    count, loss, correct, top5_correct = map(float, totals)
+    return {
+        "loss": loss / count,
+        "accuracy": correct / count,
+        "top5_accuracy": top5_correct / count,
+    }
 
 
-def means(sums: np.ndarray | list[float]) -> dict[str, float]:
-    """Sums are divided once, at the end, so uneven batches weigh what they should."""
-    count, *totals = sums
-    names = ("loss", "accuracy", "top5_accuracy")
-    return {name: float(value / count) for name, value in zip(names, totals, strict=True)}
+class Outcomes(NamedTuple):
+    """The few numbers about each image, all [N], that every score follows from."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray  # the probability of the predicted class
+    true_probability: np.ndarray
+    ranks: np.ndarray
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Outcomes":
+        """From probabilities [N, C] and labels [N]."""
+        true = probabilities[np.arange(len(labels)), labels]
+        ranks = rank(probabilities, labels)
+        return cls(labels, probabilities.argmax(-1), probabilities.max(-1), true, ranks)
+
+    @classmethod
+    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.ranks == 0
+
+    @property
+    def losses(self) -> np.ndarray:
+        """Cross-entropy, kept finite where the probability has rounded to 0."""
+        return -np.log(np.maximum(self.true_probability, np.finfo(np.float32).tiny), dtype=float)
+
+    def sums(self) -> Sums:
+        return sums(self.ranks, self.losses, np.ones(len(self.labels)))
+
+    def scores(self) -> dict[str, float]:
+        """What `evaluate` prints. Classes with no image do not count toward the mean recall."""
+        hits, sizes = self._by_class()
+        return {
+            "count": len(self.labels),
+            **means(self.sums()),
+            "mean_class_recall": float((hits / sizes).mean()),
+            "calibration_error": float(self._calibration_gaps().mean()),
+        }
+
+    def intervals(self) -> dict[str, Interval]:
+        """A 95% interval for each score, if the images are an independent sample."""
+        totals, (hits, sizes) = self.sums(), self._by_class()
+        # Each class gets a share of Agresti and Coull's imagined hits and misses, so that classes
+        # without a mistake still add uncertainty.
+        imagined = Z_95**2 / len(sizes)
+        shares = (hits + imagined / 2) / (sizes + imagined)
+        error = np.sqrt((shares * (1 - shares) / (sizes + imagined)).sum()) / len(sizes)
+        recall, low, high = (hits / sizes).mean(), *_around(shares.mean(), error, most=1)
+        return {
+            "loss": _mean_interval(self.losses, most=np.inf),
+            "accuracy": proportion_interval(totals.correct, totals.count),
+            "top5_accuracy": proportion_interval(totals.top5_correct, totals.count),
+            "mean_class_recall": (float(min(low, recall)), float(max(high, recall))),
+            "calibration_error": _mean_interval(self._calibration_gaps(), most=1),
+        }
+
+    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        hits, sizes = np.bincount(self.labels, weights=self.correct), np.bincount(self.labels)
+        return hits[sizes > 0], sizes[sizes > 0]
+
+    def _calibration_gaps(self) -> np.ndarray:
+        """[N], whose mean is the expected calibration error: |confidence - accuracy| over bins."""
+        bins, gaps = _bin(self.confidence), self.confidence.astype(float) - self.correct
+        return gaps * np.sign(np.bincount(bins, weights=gaps))[bins]
+
+
+def proportion_interval(hits: float, count: float) -> Interval:
+    """Wilson's 95% interval, which holds for few images and near 0 and 1."""
+    centre = (hits + Z_95**2 / 2) / (count + Z_95**2)
+    error = np.sqrt(hits * (count - hits) / count + Z_95**2 / 4) / (count + Z_95**2)
+    low, high = _around(centre, error, most=1)
+    return min(low, float(hits / count)), max(high, float(hits / count))  # despite rounding
+
+
+class Reliability(NamedTuple):
+    """For each bin of confidence that holds images: their number, and their two means."""
+
+    count: np.ndarray  # type: ignore[assignment]
+    confidence: np.ndarray
+    accuracy: np.ndarray
+
+
+def reliability(confidence: np.ndarray, correct: np.ndarray, bins: int = 10) -> Reliability:
+    """From each image's top probability [N], and whether that class was right, bool [N]."""
+    _, places, count = np.unique(_bin(confidence, bins), return_inverse=True, return_counts=True)
+    return Reliability(
+        count, np.bincount(places, confidence) / count, np.bincount(places, correct) / count
+    )
+
+
+class Threshold(NamedTuple):
+    threshold: float
+    coverage: float  # the share of images whose top probability reaches the threshold
+    accuracy: float | None  # on those images, if there are any
+
+
+def threshold_table(
+    confidence: np.ndarray, correct: np.ndarray, thresholds: Sequence[float] = THRESHOLDS
+) -> list[Threshold]:
+    """What is gained by answering only when sure. The arguments are those of `reliability`."""
+    kept = {threshold: correct[confidence >= threshold] for threshold in thresholds}
+    return [
+        Threshold(threshold, len(hits) / len(correct), float(hits.mean()) if len(hits) else None)
+        for threshold, hits in kept.items()
+    ]
 
 
 def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, num_classes: int) -> np.ndarray:
@@ -57,12 +168,50 @@ def confusion_matrix(labels: np.ndarray, predicted: np.ndarray, num_classes: int
     return np.bincount(cells, minlength=num_classes**2).reshape(num_classes, num_classes)
 
 
-def scores(probabilities: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """What `evaluate` prints. Classes with no image do not count toward the mean recall."""
-    sizes = np.bincount(labels)
-    hits = np.bincount(labels, weights=probabilities.argmax(-1) == labels)
-    return {
-        "count": len(labels),
-        **means(prediction_sums(probabilities, labels)),
-        "mean_class_recall": float((hits[sizes > 0] / sizes[sizes > 0]).mean()),
-    }
+def _bin(confidence: np.ndarray, bins: int = 10) -> np.ndarray:
+    return np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
+
+
+def _mean_interval(values: np.ndarray, most: float) -> Interval:
+    return _around(values.mean(), values.std() / np.sqrt(max(len(values) - 1, 1)), most)
+
+
+def _around(centre: float, standard_error: float, most: float) -> Interval:
+    reach = Z_95 * standard_error
+    return float(max(centre - reach, 0)), float(min(centre + reach, most))
+
+
+# OLD, until training/losses.py has them:
+def prediction_sums(probabilities: Any, labels: Any) -> Any:
+    return np.array(Outcomes.of(probabilities, labels).sums())
+
+
+def scores(probabilities: Any, labels: Any) -> Any:
+    return Outcomes.of(probabilities, labels).scores()
+
+
+def soft_targets(labels: Any, num_classes: int) -> Any:
+    """int [N] to float32 [N, C]: one-hot, or uniform for a negative example (label -1)."""
+    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
+
+    return jnp.where(labels[:, None] < 0, 1 / num_classes, jax.nn.one_hot(labels, num_classes))
+
+
+def objective(logits: Any, targets: Any, *, name: str, label_smoothing: float = 0.0) -> Any:
+    """Each example's loss, [N], from logits and soft targets, both [N, C]."""
+    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
+
+    targets = optax.smooth_labels(targets, label_smoothing)
+    if name == "squared_error":
+        return optax.squared_error(jax.nn.softmax(logits), targets).mean(-1)
+    return optax.softmax_cross_entropy(logits, targets)
+
+
+def batch_sums(logits: Any, targets: Any, mask: Any) -> Any:
+    """[count, cross-entropy, top-1 hits, top-5 hits], summed over the rows of `mask`."""
+    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
+
+    ranks = rank(logits, targets.argmax(-1))
+    loss = optax.softmax_cross_entropy(logits, targets)
+    rows = jnp.stack([jnp.ones_like(loss), loss, ranks < 1, ranks < 5])
+    return jnp.where(mask, rows, 0).sum(-1)

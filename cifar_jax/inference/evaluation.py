@@ -1,79 +1,114 @@
-"""Score a run or an ensemble on labelled images."""
+"""Score a run, an ensemble or an ONNX file on labelled images that it was not trained on."""
 
 import dataclasses
+import functools
+import itertools
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from cifar_jax import metrics
 from cifar_jax.config import split_settings
-from cifar_jax.data import Dataset, Split, load_dataset, split_dataset
+from cifar_jax.data import Split, fit_images, load_dataset, split_dataset
 from cifar_jax.errors import UserError
+from cifar_jax.inference.backend import CHUNK_OUTPUTS, Decoding, chunks
+from cifar_jax.inference.ensemble import Member
 from cifar_jax.inference.run import Run, match_classes
 from cifar_jax.progress import Meter
 
 SPLITS = ("test", "val", "train")
+MOST_CHUNKS_AT_ONCE = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    split: str
-    names: list[str]
-    labels: np.ndarray  # [N], into the run's class names
-    probabilities: np.ndarray  # [N, C]
+class _Share(NamedTuple):
+    """Some of the images, and the members that score them."""
+
+    run: Run
+    places: np.ndarray  # int [n], rising: where these images stand among all
+    decoded: Mapping[Decoding, Split]  # the same n images, by each of the members' rules
 
     @property
-    def scores(self) -> dict[str, float]:
-        return metrics.scores(self.probabilities, self.labels)
+    def images(self) -> Split:
+        return next(iter(self.decoded.values()))
+
+    def among(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `places` are this share's, as a mask, and their indices in the share."""
+        indices = self.places.searchsorted(places) % len(self.places)
+        own = self.places[indices] == places
+        return own, indices[own]
 
 
-def evaluate(run: Run, data: str | None = None, split: str | None = None) -> Evaluation:
-    """Score on the run's own data or another source; by default on its test split, if it has one.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The answers for N images. Its size does not grow with N x C until `probabilities` is read.
 
-    On the validation split, each image of a k-fold run is scored by the fold that held it out.
+    Attributes:
+        split: What the images are called, such as "test".
+        names: Each image's file name or position.
+        outcomes: Each image's label and answer, as numbers into the run's `class_names`.
+        probability_chunks: Gives the rows of `probabilities`, some at a time.
+        take: Indices [n] to those images, uint8 [n, S, S, 3].
     """
-    name = split or default_split(run, data)
-    groups = _by_held_out_images(run, data) if name == "val" else [run]
-    parts = [
-        evaluate_split(group, name, *(load_split(group, name, data, s) for s in group.image_sizes))
-        for group in groups
-    ]
-    return Evaluation(
-        name,
-        [image for part in parts for image in part.names],
-        np.concatenate([part.labels for part in parts]),
-        np.concatenate([part.probabilities for part in parts]),
-    )
+
+    split: str
+    names: list[str] = dataclasses.field(repr=False)
+    outcomes: metrics.Outcomes = dataclasses.field(repr=False)
+    probability_chunks: Callable[[], Iterable[np.ndarray]] = dataclasses.field(repr=False)
+    take: Callable[[np.ndarray], np.ndarray] = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, split: str, images: Split, probabilities: np.ndarray) -> "Evaluation":
+        """From probabilities [N, C] that are at hand."""
+        outcomes = metrics.Outcomes.of(probabilities, images.labels)
+        return cls(split, images.names(), outcomes, lambda: [probabilities], images.take)
+
+    @functools.cached_property
+    def scores(self) -> dict[str, float]:
+        return self.outcomes.scores()
+
+    @functools.cached_property
+    def intervals(self) -> dict[str, metrics.Interval]:
+        """The 95% interval of each of `scores` but the count."""
+        return self.outcomes.intervals()
+
+    @functools.cached_property
+    def probabilities(self) -> np.ndarray:
+        """float32 [N, C]. A large matrix was not kept, so it is predicted again."""
+        return np.concatenate(list(self.probability_chunks()))
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.outcomes.labels
+
+    @property
+    def predicted(self) -> np.ndarray:
+        return self.outcomes.predicted
+
+    @property
+    def confidence(self) -> np.ndarray:
+        return self.outcomes.confidence
+
+    @property
+    def true_probability(self) -> np.ndarray:
+        return self.outcomes.true_probability
 
 
-def evaluate_split(run: Run, name: str, *sized: Split) -> Evaluation:
-    """Score images that are at hand: one split, loaded at each of the run's image sizes."""
-    chunks = run.predict_splits({split.image_size: split for split in sized})
-    probabilities = np.concatenate(list(metered(chunks, len(sized[0]))))
-    return Evaluation(name, sized[0].names(), sized[0].labels, probabilities)
+def evaluate(run: Run, data: Any = None, split: str | None = None) -> Evaluation:
+    """Score a run on its own data, another source, or `(images, labels)`.
+
+    `split` is by default the test split, if there is one. On the validation split, each image of
+    a k-fold run is scored by the fold that held it out.
+    """
+    images = _held_out(run, data, split)
+    return _evaluate(images.name, _share_out(run, images.splits, images.scorers))
 
 
-def default_split(run: Run, data: str | None = None) -> str:
-    """The first of test, val and train that the data has. A plain folder of classes is `train`."""
-    dataset = _dataset(run, data, run.image_sizes[0])
-    return next(name for name in SPLITS if getattr(dataset, name) is not None)
-
-
-def load_split(run: Run, name: str, data: str | None = None, size: int | None = None) -> Split:
-    """A split's labelled images, as the run's first member divided them, in the run's classes."""
-    if name not in SPLITS:
-        raise UserError(f"There is no split {name}. Choose from: {', '.join(SPLITS)}.")
-    dataset = _dataset(run, data, size or run.members[0].image_size)
-    if getattr(dataset, name) is None:
-        present = [other for other in SPLITS if getattr(dataset, other) is not None]
-        raise UserError(
-            f"{data or run.config.data.source} has no {name} split for this run. "
-            f"Use --split={present[0]}, or other --data."
-        )
-    split = match_classes(getattr(dataset, name), dataset.class_names, run.class_names)
-    return split.subset(np.flatnonzero(split.labels >= 0))
+def evaluate_split(run: Run, name: str, split: Split) -> Evaluation:
+    """Score images that are at hand, decoded by the run's one rule and labelled in its classes."""
+    (decoding,) = run.decodings
+    return _evaluate(name, [_Share(run, np.arange(len(split)), {decoding: split})])
 
 
 def metered(chunks: Iterable[np.ndarray], total: int) -> Iterator[np.ndarray]:
@@ -88,44 +123,92 @@ def metered(chunks: Iterable[np.ndarray], total: int) -> Iterator[np.ndarray]:
         meter.close()
 
 
-def _dataset(run: Run, data: str | None, size: int) -> Dataset:
-    """The run's own data is split as in training, wherever it lies now; other data is as it is."""
-    dataset = load_dataset(data or run.config.data.source, size)
-    if _is_own(run, data, dataset if size == run.members[0].image_size else None):
-        return split_dataset(dataset, **split_settings(run.config))
-    if data is None:
-        source = run.config.data.source
-        raise UserError(
-            f"{source} has changed since {run.member_folders[0].path} was trained. "
-            f"To score it as it is now, pass --data={source}."
-        )
-    return dataset
+def _share_out(run: Run, splits: Mapping[Decoding, Split], scorers: np.ndarray) -> list[_Share]:
+    """Group the images by who may score them, given as bool [members, N]."""
+    teams, team_of_image = np.unique(scorers, axis=1, return_inverse=True)
+    shares = []
+    for number, team in enumerate(teams.T):
+        places = np.flatnonzero(team_of_image.ravel() == number)
+        part = dataclasses.replace(run, members=tuple(itertools.compress(run.members, team)))
+        shares.append(_Share(part, places, {r: splits[r].subset(places) for r in part.decodings}))
+    return shares
 
 
-def _is_own(run: Run, data: str | None, loaded: Dataset | None = None) -> bool:
-    """Whether the run was trained on this data. A fingerprint holds for one image size."""
-    dataset = loaded or load_dataset(data or run.config.data.source, run.members[0].image_size)
-    return dataset.fingerprint == run.member_folders[0].record()["fingerprints"]["data.source"]
+def _evaluate(name: str, shares: Sequence[_Share]) -> Evaluation:
+    count, classes = sum(len(share.places) for share in shares), len(shares[0].run.classes)
+    names, labels = np.empty(count, object), np.empty(count, np.int32)
+    for share in shares:
+        names[share.places], labels[share.places] = share.images.names(), share.images.labels
+
+    def predict() -> Iterator[np.ndarray]:
+        return metered(_predict(shares, count), count)
+
+    outcomes, kept, done = [], [], 0
+    for chunk in predict():
+        outcomes.append(metrics.Outcomes.of(chunk, labels[done : done + len(chunk)]))
+        done += len(chunk)
+        if count * classes <= CHUNK_OUTPUTS:
+            kept.append(chunk)
+    return Evaluation(
+        name,
+        names.tolist(),
+        metrics.Outcomes.join(outcomes),
+        (lambda: kept) if kept else predict,
+        functools.partial(_take, shares),
+    )
 
 
-def _by_held_out_images(run: Run, data: str | None) -> list[Run]:
-    """Sub-ensembles that share a validation set, so no net is scored on its training images."""
-    if len(run.members) == 1 or not _is_own(run, data):
-        return [run]
-    groups = defaultdict(list)
-    for folder, member in zip(run.member_folders, run.members, strict=True):
-        alone = Run((folder,), (folder,), (member,))
-        if not _is_own(alone, data or run.config.data.source):
-            raise UserError(
-                f"{folder.path} was trained on other data than {run.member_folders[0].path}, so "
-                "they share no validation set. Use --split=test."
-            )
-        held_out = load_split(alone, "val", data or run.config.data.source)
-        groups[held_out.rows.tobytes()].append((folder, member))
-    rows = np.frombuffer(b"".join(groups), np.int64)
-    if len(np.unique(rows)) < len(rows):
-        raise UserError(
-            "These runs hold out different, overlapping validation sets. "
-            "Evaluate them one by one, or together with --split=test."
-        )
-    return [Run(run.folders, *zip(*pairs, strict=True)) for pairs in groups.values()]
+def _predict(shares: Sequence[_Share], count: int) -> Iterator[np.ndarray]:
+    """Rows of probabilities in the source's order, in which the folds' images alternate."""
+    size = min(share.run.chunk_size for share in shares) * min(len(shares), MOST_CHUNKS_AT_ONCE)
+    for places in chunks(count, size):
+        chunk = np.empty((len(places), len(shares[0].run.classes)), np.float32)
+        for share in shares:
+            own, indices = share.among(places)
+            if len(indices):
+                pixels = {rule: split.take(indices) for rule, split in share.decoded.items()}
+                chunk[own] = share.run.predict_decoded(pixels)
+        yield chunk
+
+
+def _take(shares: Sequence[_Share], places: np.ndarray) -> np.ndarray:
+    size = shares[0].images.image_size
+    pictures = np.empty((len(places), size, size, 3), np.uint8)
+    for share in shares:
+        own, indices = share.among(np.asarray(places))
+        pictures[own] = fit_images(share.images.take(indices), size)
+    return pictures
+
+
+def _old(member: Member, data: Any, name: str | None) -> tuple[str, Split]:  # OLD
+    dataset = load_dataset(data, member.backend.decoding)
+    fingerprints = member.folder.record()["fingerprints"] if member.folder else {}
+    if dataset.fingerprint == fingerprints.get("data.source"):
+        dataset = split_dataset(dataset, **split_settings(member.config))
+    name = name or next(name for name in SPLITS if getattr(dataset, name) is not None)
+    if getattr(dataset, name, None) is None:
+        raise UserError(f"{data} has no {name} split for this run.")
+    split = match_classes(getattr(dataset, name), dataset.class_names, member.backend.class_names)
+    return name, split.subset(np.flatnonzero(split.labels >= 0))
+
+
+def default_split(run: Run, data: str | None = None) -> str:  # OLD
+    return _old(run.members[0], data or run.config.data.source, None)[0]
+
+
+def load_split(run: Run, name: str, data: str | None = None) -> Split:  # OLD
+    return _old(run.members[0], data or run.config.data.source, name)[1]
+
+
+def _held_out(run: Run, data: Any, name: str | None) -> Any:  # OLD
+    import types
+
+    found = [_old(m, data or run.config.data.source, name) for m in run.members]
+    splits = {}
+    for member, (_, split) in zip(run.members, found, strict=True):
+        rule = member.backend.decoding
+        joined = dataclasses.replace(split, pixels=splits[rule].pixels) if rule in splits else split
+        joined = splits[rule].join(joined) if rule in splits else split
+        splits[rule] = joined.subset(np.unique(joined.rows, return_index=True)[1])
+    scorers = np.stack([np.isin(splits[rule].rows, split.rows) for _, split in found])
+    return types.SimpleNamespace(name=found[0][0], splits=splits, scorers=scorers)

@@ -1,48 +1,65 @@
-"""A trained run, or an ensemble of them, as users hold it."""
+"""A trained run, an ensemble or an ONNX file, as users hold it. Only `loading` brings in JAX."""
+
+from __future__ import annotations
 
 import dataclasses
-import logging
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
-import jax
 import numpy as np
-from ml_collections import ConfigDict
 
-from cifar_jax.config import assign
 from cifar_jax.config.settings import check
 from cifar_jax.data import Split, fit_images, read_images
 from cifar_jax.errors import UserError
-from cifar_jax.inference.classifier import Classifier, build_model, chunk_size, chunks, combine
-from cifar_jax.parallel import Devices
-from cifar_jax.runs.checkpoints import Checkpoints
-from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.history import Epoch
-from cifar_jax.transforms.preprocess import Preprocess
+from cifar_jax.files import local_path
+from cifar_jax.inference.backend import Backend, Decoding, chunk_size, chunks
+from cifar_jax.inference.ensemble import Answers, Member, Views, combine
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    import flax.linen as nn
+    import jax
+    from ml_collections import ConfigDict
+
+    from cifar_jax.inference.net import Net
+    from cifar_jax.runs.folder import RunFolder
+    from cifar_jax.runs.history import Epoch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Run:
-    """`folders` are those that were named; `members` has a net for each of `member_folders`."""
+    """Models whose probabilities are combined.
+
+    Attributes:
+        folders: Those that were named.
+        members: One for each model. A folder with folds or seeds gives several.
+        classes: The order of the columns. Members may have another.
+        combine: "mean" or "median".
+    """
 
     folders: tuple[RunFolder, ...]
-    member_folders: tuple[RunFolder, ...]
-    members: tuple[Classifier, ...]
+    members: tuple[Member, ...]
+    classes: tuple[str, ...]
+    combine: str = "mean"
+
+    @classmethod
+    def of(cls, backend: Backend, views: Views | None = None) -> Run:
+        """A run of a model that is in memory."""
+        return cls((), (Member(backend, views or Views()),), backend.class_names)
 
     def __repr__(self) -> str:
         return f"Run({', '.join(str(folder.path) for folder in self.folders)})"
 
     @property
     def class_names(self) -> list[str]:
-        return list(self.members[0].class_names)
+        return list(self.classes)
 
     @property
     def config(self) -> ConfigDict:
-        return self.members[0].config
+        if (config := self.members[0].config) is None:
+            raise _only_in_folders("settings")
+        return config
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -62,61 +79,106 @@ class Run:
     def variables(self) -> dict[str, Any]:
         return self.single("set of variables").variables
 
+    @property
+    def temperature(self) -> float:
+        """What the logits of `model` are divided by, before the softmax."""
+        return self.single("temperature").temperature
+
     def preprocess(self, images: Any) -> jax.Array:
-        """uint8 images to the input of `model`. Images of the run's size may be traced."""
-        member = self.single("preprocessing")
+        """Images to the input of `model`. uint8 images of the run's size may be traced."""
+        import jax
+
+        net = self.single("preprocessing")
         if not isinstance(images, jax.core.Tracer):
-            images = fit_images(images, member.image_size)
-        return member.preprocess(images)
+            images = fit_images(images, net.decoding)
+        return net.inputs(images)
 
     def predict(self, images: Any) -> np.ndarray:
-        """uint8 [N, H, W, 3] to float32 probabilities [N, C], in the order of `class_names`."""
-        sized = {size: fit_images(images, size) for size in self.image_sizes}
-        count = len(sized[self.image_sizes[0]])
-        return np.concatenate(
-            [
-                self._predict({size: pixels[rows] for size, pixels in sized.items()})
-                for rows in chunks(count, self._chunk)
-            ]
-            or [np.zeros((0, len(self.class_names)), np.float32)]
-        )
+        """Paths, Pillow images or arrays of any sizes to float32 probabilities [N, C].
+
+        The columns are in the order of `class_names`.
+        """
+        none = np.zeros((0, len(self.classes)), np.float32)
+        return np.concatenate([none, *map(self.predict_decoded, self._decoded(images))])
 
     def features(self, images: Any) -> np.ndarray:
-        """uint8 [N, H, W, 3] to the float32 vectors before the classifier; members side by side."""
-        return np.hstack([m.features(fit_images(images, m.image_size)) for m in self.members])
+        """The same images to the float32 vectors [N, F] before the head; members side by side."""
+        return np.concatenate(
+            [
+                np.hstack([net.features(pixels[net.decoding]) for net in self.nets])
+                for pixels in self._decoded(images)
+            ]
+        )
 
     def predict_files(self, paths: Sequence[Path]) -> Iterator[np.ndarray]:
-        """Probabilities of image files, in order, a few thousand at a time."""
-        readers = [read_images(paths, size, self._chunk) for size in self.image_sizes]
+        """Probabilities of image files, in order, `chunk_size` at a time."""
+        readers = [read_images(paths, decoding, self.chunk_size) for decoding in self.decodings]
         for pixels in zip(*readers, strict=True):
-            yield self._predict(dict(zip(self.image_sizes, pixels, strict=True)))
+            yield self.predict_decoded(dict(zip(self.decodings, pixels, strict=True)))
 
-    def predict_splits(self, splits: Mapping[int, Split]) -> Iterator[np.ndarray]:
-        """Likewise for one split, loaded at each of `image_sizes`."""
-        for rows in chunks(len(splits[self.image_sizes[0]]), self._chunk):
-            yield self._predict({size: split.take(rows) for size, split in splits.items()})
+    def predict_decoded(self, pixels: Mapping[Decoding, np.ndarray]) -> np.ndarray:
+        """Probabilities [N, C] of one batch, given as uint8 [N, S, S, 3] by each of `decodings`."""
+        return combine(self.answers(pixels), self.combine)
+
+    def answers(self, pixels: Mapping[Decoding, np.ndarray]) -> Iterator[Answers]:
+        """What `predict_decoded` combines: each member's views, in the order of `class_names`."""
+        for member, columns in zip(self.members, self.columns, strict=True):
+            answers = member.views.ask(member.backend, pixels[member.backend.decoding])
+            yield Answers(answers.probabilities[..., columns], answers.weights)
+
+    @functools.cached_property
+    def decodings(self) -> list[Decoding]:
+        """The members' rules for decoding a picture, each once."""
+        return list(dict.fromkeys(member.backend.decoding for member in self.members))
+
+    @functools.cached_property
+    def chunk_size(self) -> int:
+        """How many images to predict at a time, so that pixels and answers fit in memory."""
+        views = [len(member.views.of(member.backend).windows) for member in self.members]
+        held = sum(views) if self.combine == "median" else max(views)
+        size = max(getattr(decoding, "image_size", decoding) for decoding in self.decodings)
+        return chunk_size(size, held * len(self.classes))
 
     @property
-    def image_sizes(self) -> list[int]:
-        return sorted({member.image_size for member in self.members})
+    def member_folders(self) -> tuple[RunFolder, ...]:
+        return tuple(member.folder for member in self.members if member.folder)
 
-    def single(self, wanted: str) -> Classifier:
-        if len(self.members) > 1:
+    @property
+    def nets(self) -> tuple[Net, ...]:
+        """Each member's JAX net."""
+        nets: Any = tuple(member.backend for member in self.members)
+        if not all(hasattr(net, "variables") for net in nets):
+            raise _only_in_folders("layers and weights")
+        return nets
+
+    def single(self, wanted: str) -> Net:
+        """The one net. `wanted` says what is asked of it, for the error."""
+        net, *others = self.nets
+        if others:
             example = self.member_folders[0].path
             raise UserError(f"An ensemble has no single {wanted}. Name one run, such as {example}.")
-        return self.members[0]
+        return net
 
-    @property
-    def _chunk(self) -> int:
-        return chunk_size(self.image_sizes[-1])
+    def recalibrated(self) -> Run:
+        """The run with the views and temperatures that its folders hold now."""
+        from cifar_jax.inference.loading import calibrated
 
-    def _predict(self, pixels: Mapping[int, np.ndarray]) -> np.ndarray:
-        answers = []
-        for member in self.members:
-            probabilities, weights = member.view_probabilities(pixels[member.image_size])
-            columns = {name: column for column, name in enumerate(member.class_names)}
-            answers.append((probabilities[..., [columns[n] for n in self.class_names]], weights))
-        return combine(answers, self.config.predict.combine)
+        return dataclasses.replace(self, members=tuple(map(calibrated, self.members)))
+
+    @functools.cached_property
+    def columns(self) -> list[np.ndarray | slice]:
+        """Where each member keeps the classes of `class_names`."""
+        first = self.classes
+        return [
+            slice(None) if names == first else np.argsort(names)[np.argsort(first).argsort()]
+            for names in (member.backend.class_names for member in self.members)
+        ]
+
+    def _decoded(self, images: Any) -> Iterator[dict[Decoding, np.ndarray]]:
+        sized = {decoding: fit_images(images, decoding) for decoding in self.decodings}
+        count = len(sized[self.decodings[0]])
+        for rows in list(chunks(count, self.chunk_size)) or [np.arange(0)]:
+            yield {decoding: pixels[rows] for decoding, pixels in sized.items()}
 
 
 def load(
@@ -129,63 +191,73 @@ def load(
     model: str | Sequence[str] = (),
     devices: int = 0,
 ) -> Run:
-    """Open a run folder. Several, or one with folds or seeds inside, are an ensemble.
+    """Open a run folder or an .onnx file. Several, or folds or seeds, are an ensemble.
 
     Args:
-        runs: The folder or folders.
+        runs: The folders or files.
         checkpoint: "best", "latest", or the number of a kept epoch.
-        views, combine, precision: In place of each recipe's own.
+        views, combine, precision: In place of each run's own.
         model: "package.module:Class" of your own model, or several. A run folder is data, so the
             code that it names is imported only if you name it too.
         devices: How many to predict on; 0 takes all.
     """
-    folders = tuple(map(RunFolder, [runs] if isinstance(runs, str | Path) else runs))
-    if not folders:
+    paths = [local_path(path) for path in ([runs] if isinstance(runs, str | Path) else runs)]
+    if not paths:
         raise UserError("There is no run to load. Name at least one run folder.")
-    changes = {"predict.views": views, "predict.combine": combine, "precision": precision}
+    for key, value in (("predict.views", views), ("predict.combine", combine)):
+        if value is not None:
+            check(key, value)
     trusted = [model] if isinstance(model, str) else list(model)
-    leaves = tuple(leaf for folder in folders for leaf in _usable_leaves(folder))
-    check("devices", devices)
-    local = Devices.select(devices).local
-    members = tuple(_load_one(leaf, checkpoint, changes, trusted, local) for leaf in leaves)
-    for leaf, member in zip(leaves, members, strict=True):
-        if odd := sorted(set(member.class_names) ^ set(members[0].class_names)):
+    options: dict[str, Any] = {"checkpoint": checkpoint, "precision": precision, "devices": devices}
+    if all(map(is_onnx, paths)):
+        _refuse_folder_options(paths[0], model=trusted, **options)
+
+    folders, named = [], []
+    for path in paths:
+        if is_onnx(path):
+            from cifar_jax.inference.onnx_file import OnnxFile
+
+            named.append((path, Member(OnnxFile(path), Views())))
+        else:
+            from cifar_jax.runs.folder import RunFolder
+
+            folders.append(RunFolder(path))
+            folders[-1].record()  # a mistyped path is refused before JAX's slow import
+            from cifar_jax.inference.loading import load_members
+
+            named += [(path, one) for one in load_members(folders[-1], trusted=trusted, **options)]
+    _refuse_different_classes(named)
+
+    members = [member for _, member in named]
+    if views is not None:
+        members = [m._replace(views=Views(views, confident=m.views.confident)) for m in members]
+    first = members[0]
+    rule = combine or (first.config.predict.combine if first.config else "mean")
+    return Run(tuple(folders), tuple(members), first.backend.class_names, rule)
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
+def _refuse_folder_options(path: Path, **options: Any) -> None:
+    for name, value in options.items():
+        if value and (name, value) != ("checkpoint", "best"):
+            raise UserError(f"--{name} is for run folders, and cannot change {path}. Leave it out.")
+
+
+def _refuse_different_classes(named: Sequence[tuple[Path, Member]]) -> None:
+    (first_path, first), *others = named
+    for path, member in others:
+        if odd := sorted(set(member.backend.class_names) ^ set(first.backend.class_names)):
             raise UserError(
-                f"{leaves[0].path} and {leaf.path} have different classes: only one has "
+                f"{first_path} and {path} have different classes: only one has "
                 f"{', '.join(odd[:5])}. An ensemble needs runs trained on the same classes."
             )
-    return Run(folders, leaves, members)
 
 
-def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
-    leaves = folder.leaves()
-    ready = [leaf for leaf in leaves if Checkpoints(leaf.path, "accuracy").steps()]
-    if ready and len(ready) < len(leaves):
-        logger.warning("Only %d of the runs in %s have a checkpoint yet.", len(ready), folder.path)
-    return ready or leaves
-
-
-def _load_one(
-    folder: RunFolder,
-    checkpoint: str | int,
-    changes: dict[str, Any],
-    trusted: list[str],
-    devices: Devices,
-) -> Classifier:
-    config, class_names = folder.config(), tuple(folder.record()["class_names"])
-    for key, value in changes.items():
-        if value is not None:
-            assign(config, key, value)
-    name = config.model.name
-    if ":" in name and name not in trusted:
-        raise UserError(
-            f"{folder.path} uses the model {name}, and loading imports no code unasked. "
-            f'If you trust it, pass --model={name}, or model="{name}" in Python.'
-        )
-    model = build_model(config, len(class_names), devices.dtype(config.precision))
-    variables = Checkpoints(folder.path, config.train.select).weights(checkpoint)
-    fitted = Preprocess.restore(folder.preprocess_arrays(), **config.preprocess)
-    return Classifier(config, class_names, model, variables, fitted, devices)
+def _only_in_folders(wanted: str) -> UserError:
+    return UserError(f"An ONNX file gives probabilities only. For {wanted}, name the run's folder.")
 
 
 def match_classes(split: Split, its_names: Sequence[str], names: Sequence[str]) -> Split:

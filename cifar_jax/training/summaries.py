@@ -1,66 +1,134 @@
 """What summary.json holds. The test set is scored here, after every choice has been made."""
 
+import dataclasses
+import logging
 import math
 from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
+from cifar_jax.data import Split
+from cifar_jax.inference import calibration
+from cifar_jax.inference.ensemble import Views
 from cifar_jax.inference.evaluation import Evaluation, evaluate, evaluate_split
-from cifar_jax.inference.run import Run, load
-from cifar_jax.runs.checkpoints import Progress
+from cifar_jax.inference.loading import recipe_views
+from cifar_jax.inference.run import Run
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.history import best_epoch
-from cifar_jax.training.setup import Plan
 
-GROUP_SCORES = ("val_accuracy", "test_accuracy", "test_accuracy_plain", "train_seconds")
+logger = logging.getLogger(__name__)
+
+HEADLINE_SCORES = ("accuracy", "mean_class_recall", "calibration_error")
+GROUP_SCORES = (
+    *(f"{split}_{score}" for split in ("val", "test") for score in HEADLINE_SCORES),
+    "test_accuracy_plain",
+    "train_seconds",
+)
+
+Summary = dict[str, Any]
 
 
-def of_run(plan: Plan, progress: Progress, run: Run) -> tuple[dict[str, Any], Evaluation | None]:
-    """The summary, and the evaluation behind it, which the report shows too."""
-    config, data = plan.config, plan.data
-    best = best_epoch(progress.scored, config.train.select) if progress.scored else {}
-    evaluation = None
-    viewed: dict[str, float] = {}
-    plain = viewed
-    if data.test is not None:
-        evaluation = evaluate_split(run, "test", data.test)
-        viewed = plain = evaluation.scores
-        if config.predict.views != "plain":
-            single = load(run.folders[0].path, views="plain", model=config.model.name)
-            plain = evaluate_split(single, "test", data.test).scores
-    elif data.val is not None and config.log.report:
-        evaluation = evaluate_split(run, "val", data.val)
+def of_run(
+    run: Any,
+    progress: Any = None,
+    old: Any = None,
+    *,
+    val: Any = None,
+    test: Any = None,
+    facts: Any = None,
+) -> tuple[Summary, Evaluation | None]:
+    """Calibrate a run that has finished training, and score it as `evaluate` will.
+
+    Gives the summary, which ends with `facts`, and the evaluation that the report shows.
+    """
+    if old:  # OLD
+        from cifar_jax.runs.history import best_epoch
+
+        plan, run = run, old
+        val, test = plan.data.val, plan.data.test
+        best = best_epoch(progress.scored, plan.config.train.select) if progress.scored else {}
+        facts = {
+            "best_epoch": best.get("epoch"),
+            "train_seconds": progress.train_seconds,
+            "compile_seconds": progress.compile_seconds,
+            "epochs": len(progress.history),
+            "step": progress.step,
+            "parameters": plan.parameters,
+            "devices": str(plan.method.devices),
+            "precision": np.dtype(plan.method.model.dtype).name,
+        }
+    run = _calibrate(run, val)
+    (member,) = run.members
+    on_val = evaluate_split(run, "val", val) if val else None
+    on_test = plain = evaluate_split(run, "test", test) if test else None
+    if test and str(member.views) != "plain":
+        plain = evaluate_split(Run.of(member.backend), "test", test)
     summary = {
-        "best_epoch": best.get("epoch"),
-        "val_accuracy": best.get("val_accuracy"),
-        "test_accuracy": viewed.get("accuracy"),
-        "test_accuracy_plain": plain.get("accuracy"),
-        "test_top5_accuracy": viewed.get("top5_accuracy"),
-        "train_seconds": progress.train_seconds,
-        "compile_seconds": progress.compile_seconds,
-        "epochs": len(progress.history),
-        "step": progress.step,
-        "parameters": plan.parameters,
-        "devices": str(plan.method.devices),
-        "precision": np.dtype(plan.method.model.dtype).name,
+        **_headlines("val", on_val),
+        **_headlines("test", on_test),
+        "test_accuracy_plain": plain and plain.scores["accuracy"],
+        "test_top5_accuracy": on_test and on_test.scores["top5_accuracy"],
+        "views": str(member.views),
+        "temperature": run.temperature,
     }
-    return summary, evaluation
+    return {**summary, **facts}, on_test or on_val
 
 
-def of_group(config: ConfigDict, names: list[str], run: Run) -> tuple[dict[str, Any], None]:
-    """Each score's mean over the folds or seeds, with its deviation and standard error."""
+def of_group(
+    config: ConfigDict, names: list[str], run: Run, data: Any = None
+) -> tuple[Summary, Evaluation | None]:
+    """Each score's mean over the folds or seeds, and for folds the evaluation out of fold.
+
+    `data` is what `evaluate` takes, for a run that was trained on arrays.
+    """
     members = {name: RunFolder(run.folders[0].path / name).summary() for name in names}
-    summary: dict[str, Any] = {}
+    summary: Summary = {}
     for score in GROUP_SCORES:
-        values = [member[score] for member in members.values()]
-        summary[score] = None
-        if None not in values:
-            deviation = float(np.std(values, ddof=1))
-            summary[score] = float(np.mean(values))
-            summary[f"{score}_std"] = deviation
-            summary[f"{score}_sem"] = deviation / math.sqrt(len(values))
-    if config.seeds == 1:
-        summary["out_of_fold_accuracy"] = evaluate(run, split="val").scores["accuracy"]
+        values = [member.get(score) for member in members.values()]
+        summary.update({score: None} if None in values else _spread(score, values))
+    out_of_fold = None
+    if config.seeds == 1 and any(m["val_accuracy"] is not None for m in members.values()):
+        out_of_fold = evaluate(run, data, "val")
+        summary.update(_headlines("out_of_fold", out_of_fold))
     summary["compile_seconds"] = sum(member["compile_seconds"] for member in members.values())
-    return {**summary, "members": members}, None
+    return {**summary, "members": members}, out_of_fold
+
+
+def _calibrate(run: Run, val: Split | None) -> Run:
+    """Choose the views and fit the temperature on `val`, and keep both in the run's folder."""
+    net = dataclasses.replace(run.single("temperature"), temperature=1.0)
+    settings = run.config.predict
+    views, temperature = recipe_views(run.config), 1.0
+    reason = "Training never showed the others"
+    choose = settings.get("choose_views", True) and str(views) != "plain"
+    if val and (choose or settings.calibrate):
+        answers, labels = calibration.held_out_answers(net, views, val)
+        if choose:
+            tried = views
+            views, answers = calibration.choose_views(net, views, answers, labels, run.combine)
+            reason = reason if views == tried else "The others lower the validation accuracy"
+        if settings.calibrate:
+            temperature = calibration.fit_temperature(answers, labels, run.combine)
+    if str(views) != str(Views(settings.views)):
+        logger.info("Views: %s, of predict.views=%s. %s.", views, settings.views, reason)
+    weights = calibration.fingerprint(net.variables)
+    fitted = calibration.Calibration(views.name, views.mirrored, temperature, weights)
+    fitted.save(run.member_folders[0].path)
+    return run.recalibrated()
+
+
+def _headlines(prefix: str, evaluation: Evaluation | None) -> Summary:
+    summary: Summary = {}
+    for score in HEADLINE_SCORES:
+        summary[f"{prefix}_{score}"] = evaluation and evaluation.scores[score]
+        summary[f"{prefix}_{score}_interval"] = evaluation and list(evaluation.intervals[score])
+    return {**summary, f"{prefix}_count": evaluation and evaluation.scores["count"]}
+
+
+def _spread(score: str, values: list[Any]) -> Summary:
+    deviation = float(np.std(values, ddof=1))
+    return {
+        score: float(np.mean(values)),
+        f"{score}_std": deviation,
+        f"{score}_sem": deviation / math.sqrt(len(values)),
+    }

@@ -12,7 +12,7 @@ from tiny import ROOT, tiny_config
 import cifar_jax
 from cifar_jax.config import recipes
 from cifar_jax.errors import UserError
-from cifar_jax.inference import classifier
+from cifar_jax.inference import net
 from cifar_jax.parallel import Devices
 
 
@@ -56,11 +56,9 @@ def test_predict_is_the_model_on_the_preprocessed_images(tiny_run, images):
 def test_every_image_counts_once_on_any_devices(tiny_run, digits, monkeypatch, devices, rows):
     split = digits.test.subset(np.arange(103))
     expected = np.stack([tiny_run.predict(image[None])[0] for image in pixels(split)])
-    monkeypatch.setitem(classifier.BATCH_PIXELS, "cpu", rows * 64)
-    member = dataclasses.replace(tiny_run.members[0], devices=Devices.select(devices))
-    result = cifar_jax.inference.evaluation.evaluate_split(
-        dataclasses.replace(tiny_run, members=(member,)), "test", split
-    )
+    monkeypatch.setattr(net, "CPU_BATCH_PIXELS", rows * 64)
+    member = dataclasses.replace(tiny_run.nets[0], devices=Devices.select(devices))
+    result = cifar_jax.inference.evaluation.evaluate_split(cifar_jax.Run.of(member), "test", split)
     assert result.scores["count"] == 103
     np.testing.assert_allclose(result.probabilities, expected, atol=1e-5)
     assert member.score(split)["accuracy"] == (expected.argmax(-1) == split.labels).mean()

@@ -5,7 +5,7 @@ import json
 
 from cifar_jax.cli.arguments import add_data, add_inference, add_runs, open_runs
 from cifar_jax.cli.console import print_scores
-from cifar_jax.cli.outputs import output_file, text_output
+from cifar_jax.cli.outputs import check_output, output_file, text_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,7 @@ def main(args: argparse.Namespace) -> None:
     from cifar_jax.cli.prediction_files import write_answers
     from cifar_jax.inference.evaluation import evaluate
 
+    check_output(args.output, suffixes=(".csv", ".txt"), runs=args.runs, data=args.data)
     run = open_runs(args)
     result = evaluate(run, args.data, args.split)
     if args.output:

@@ -1,0 +1,94 @@
+"""From run folders to the members of a `Run`. Unlike `run.py`, this file imports JAX."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from cifar_jax.config import assign, input_size
+from cifar_jax.config.settings import check
+from cifar_jax.errors import UserError
+from cifar_jax.inference.calibration import Calibration, fingerprint, trained_views
+from cifar_jax.inference.ensemble import Member, Views
+from cifar_jax.inference.net import Net, build_model
+from cifar_jax.parallel import Devices
+from cifar_jax.runs.checkpoints import Checkpoints
+from cifar_jax.runs.folder import RunFolder
+from cifar_jax.transforms.preprocess import Preprocess
+
+logger = logging.getLogger(__name__)
+
+
+def load_members(
+    folder: RunFolder,
+    *,
+    checkpoint: str | int,
+    precision: str | None,
+    trusted: Sequence[str],
+    devices: int,
+) -> list[Member]:
+    """The folder's net, or those of its folds and seeds. The options are those of `load`."""
+    check("devices", devices)
+    members = []
+    for leaf in _usable_leaves(folder):
+        config = leaf.config()
+        if precision is not None:
+            assign(config, "precision", precision)
+        _refuse_unnamed_code(leaf, config.model.name, trusted)
+        net = _load_net(leaf, config, checkpoint, Devices.select(devices).local)
+        members.append(calibrated(Member(net, Views(), leaf, config)))
+    return members
+
+
+def calibrated(member: Member) -> Member:
+    """The member with the views and the temperature that its folder holds now."""
+    net, folder, config = member.backend, member.folder, member.config
+    assert isinstance(net, Net) and folder and config
+    views, temperature = recipe_views(config), 1.0
+    if saved := Calibration.read(folder.path):
+        views = dataclasses.replace(views, name=saved.views, mirrored=saved.mirrored)
+        if saved.weights == fingerprint(net.variables):  # else it is another epoch's
+            temperature = saved.temperature
+    elif folder.record()["format_version"] == 1:
+        views = Views(config.predict.views, confident=config.predict.confident)
+    return member._replace(backend=dataclasses.replace(net, temperature=temperature), views=views)
+
+
+def recipe_views(config: ConfigDict) -> Views:
+    """The views to use before any has been tried on held-out images."""
+    views = Views(config.predict.views, confident=config.predict.confident)
+    choose = config.predict.get("choose_views", True)
+    return trained_views(views, config.augment) if choose else views
+
+
+def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
+    leaves = folder.leaves()
+    ready = [leaf for leaf in leaves if Checkpoints(leaf.path, "accuracy").steps()]
+    if ready and len(ready) < len(leaves):
+        logger.warning("Only %d of the runs in %s have a checkpoint yet.", len(ready), folder.path)
+    return ready or leaves
+
+
+def _refuse_unnamed_code(folder: RunFolder, name: str, trusted: Sequence[str]) -> None:
+    if ":" in name and name not in trusted:
+        raise UserError(
+            f"{folder.path} uses the model {name}, and loading imports no code unasked. "
+            f'If you trust it, pass --model={name}, or model="{name}" in Python.'
+        )
+
+
+def _load_net(
+    folder: RunFolder, config: ConfigDict, checkpoint: str | int, devices: Devices
+) -> Net:
+    class_names = tuple(folder.record()["class_names"])
+    return Net(
+        model=build_model(config, len(class_names), devices.dtype(config.precision)),
+        variables=Checkpoints(folder.path, config.train.select).weights(checkpoint),
+        preprocess=Preprocess.restore(folder.preprocess_arrays(), **config.preprocess),
+        class_names=class_names,
+        decoding=config.data.image_size,
+        input_size=input_size(config),
+        devices=devices,
+        config=config,  # OLD
+    )
