@@ -1,138 +1,102 @@
-"""One image file to pixels, as a viewer shows it. Training and prediction both come here."""
+"""The rule by which a picture of any size and depth becomes a square of 8-bit RGB."""
 
-import contextlib
-import functools
-import io
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from cifar_jax.data.archives import reading
-from cifar_jax.data.images import MAX_PIXELS, Encoded, ImageFile
+from cifar_jax.config.settings import MAX_IMAGE_SIZE, SETTINGS, check
+from cifar_jax.data import depth, opening
+from cifar_jax.data.hashing import hash_pixels
 from cifar_jax.errors import UserError
 
-BACKGROUND = "white"
-# Pillow knows more, but hands some of them (PostScript) to other programs.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA")
-_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 # A large JPEG decodes several times faster at 1/2, 1/4 or 1/8 scale. With this many times the
 # final size left for the resize, the result is all but the same.
 _DRAFT_MARGIN = 4
 
 
-def decode(files: Sequence[ImageFile], image_size: int) -> np.ndarray:
-    """uint8 [N,S,S,3]. The first file that cannot be read is named in a UserError."""
-    images = np.empty((len(files), image_size, image_size, 3), np.uint8)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")  # Odd metadata, and large images.
-        for row, file in enumerate(files):
-            with reading(str(file)):
-                images[row] = np.asarray(_decode(file, image_size))
-    return images
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """A run stores its rule, so that prediction sees pictures as training did."""
+
+    image_size: int
+    fit: str = SETTINGS["data.fit"].default  # stretch, pad or crop
+    value_range: depth.ValueRange = None
+
+    def __post_init__(self) -> None:
+        check("data.fit", self.fit)
+        if not 1 <= self.image_size <= MAX_IMAGE_SIZE:
+            raise UserError(f"data.image_size is {self.image_size}. Use 1 to {MAX_IMAGE_SIZE}.")
+
+    @classmethod
+    def of(cls, rule: "int | Decoding") -> "Decoding":
+        """A bare size stands for the default rule at that size."""
+        return rule if isinstance(rule, Decoding) else cls(int(rule))
+
+    @classmethod
+    def format_1(cls, image_size: int) -> "Decoding":
+        """The rule of run folders of format 1: the central square, and the top 8 of 16 bits."""
+        return cls(image_size, "crop", depth.FORMAT_1)
+
+    @property
+    def is_format_1(self) -> bool:
+        return self.value_range == depth.FORMAT_1
+
+    def to_json(self) -> dict[str, Any]:
+        bounds = self.value_range
+        return {**vars(self), "value_range": list(bounds) if isinstance(bounds, tuple) else bounds}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Decoding":
+        bounds = fields["value_range"]
+        bounds = tuple(bounds) if isinstance(bounds, list) else bounds
+        return cls(fields["image_size"], fields["fit"], bounds)
 
 
-def fit(image: Image.Image, size: int) -> Image.Image:
-    """The resizing rule: cut out the largest central square, and scale it bicubically."""
-    if image.size == (size, size):
+class Picture(NamedTuple):
+    """An image that is square already, but still has all its bits."""
+
+    pixels: np.ndarray  # uint8 [S,S,3], or float32 [S,S,1|3] if it is deep
+    extent: np.ndarray | None  # of a deep image's values
+    hash: int  # 0 unless it was asked for
+
+    def to_8_bits(self, value_range: depth.ValueRange) -> np.ndarray:
+        """uint8 [S,S,3]."""
+        if self.extent is None:
+            return self.pixels
+        scaled = depth.to_8_bits(self.pixels, self.extent, value_range)
+        return np.broadcast_to(scaled, (*scaled.shape[:2], 3))
+
+
+def decode(item: opening.ImageLike, rule: Decoding, *, hashed: bool = False) -> Picture:
+    """Training and prediction both come here, with files, Pillow images and arrays alike."""
+    opened = opening.open_image(item, at_least=rule.image_size * _DRAFT_MARGIN)
+    digest = 0
+    if hashed:  # Always at full size, or the hash would depend on the rule.
+        digest = hash_pixels((opening.open_image(item) if opened.reduced else opened).values())
+    if opened.deep is None or rule.is_format_1:
+        image = opening.to_srgb(_resize(opened.image, rule), opened.profile)
+        return Picture(_pad(np.asarray(image), rule.image_size, 0), None, digest)
+    planes = [_resize(Image.fromarray(plane), rule) for plane in opened.deep.transpose(2, 0, 1)]
+    pixels = _pad(np.dstack([np.asarray(plane) for plane in planes]), rule.image_size, np.nan)
+    return Picture(pixels, depth.extent(opened.deep), digest)
+
+
+def _resize(image: Image.Image, rule: Decoding) -> Image.Image:
+    width = height = rule.image_size
+    if rule.fit == "pad":
+        width, height = (max(1, round(side * width / max(image.size))) for side in image.size)
+    if image.size == (width, height):
         return image
-    return ImageOps.fit(image, (size, size), Image.Resampling.BICUBIC)
+    if rule.fit == "crop":
+        return ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC)
+    return image.resize((width, height), Image.Resampling.BICUBIC)
 
 
-def flatten(image: Image.Image) -> Image.Image:
-    """An opaque 8-bit image, in grey, RGB or CMYK."""
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, BACKGROUND)
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
-
-
-def _decode(file: ImageFile, size: int) -> Image.Image:
-    image = _open(file)
-    image.draft(None, (size * _DRAFT_MARGIN, size * _DRAFT_MARGIN))
-    image.load()
-    with contextlib.suppress(Exception):  # Viewers show a photo whose EXIF block is damaged.
-        ImageOps.exif_transpose(image, in_place=True)
-    return _to_srgb(fit(flatten(image), size), image.info.get("icc_profile"))
-
-
-def _open(file: ImageFile) -> Image.Image:
-    data = file.data if isinstance(file, Encoded) else Path(file).read_bytes()
-    image = _identify(data, str(file))
-    if image.format == "PNG":
-        image.verify()  # Decoding alone skips the pixels' checksums. This uses the image up.
-        image = _identify(data, str(file))
-        if "transparency" in image.info:
-            _rescale_colour_key(image, bit_depth=data[24])
-    return image
-
-
-def _identify(data: bytes, name: str) -> Image.Image:
-    try:
-        return Image.open(io.BytesIO(data), formats=_formats())
-    except Image.DecompressionBombError as error:
-        raise UserError(
-            f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
-        ) from error
-    except Image.UnidentifiedImageError as error:
-        if data[4:12] in _HEIC_BRANDS and "HEIF" not in _formats():
-            raise UserError(
-                f"{name} is a HEIC photo. To read those: pip install 'cifar-jax[heic]'"
-            ) from error
-        raise UserError(f"{name} is not a readable image. Replace or remove it.") from error
-
-
-@functools.cache
-def _formats() -> tuple[str, ...]:
-    """Set Pillow up, and give the formats that it can read here."""
-    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # It refuses an image at twice this number.
-    Image.init()
-    with contextlib.suppress(ImportError):
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
-
-
-def _rescale_colour_key(png: Image.Image, bit_depth: int) -> None:
-    """Pillow brings these pixels to 8 bits, but not the colour that stands for transparent."""
-    key = png.info["transparency"]
-    if png.mode == "L" and key < 2**bit_depth:
-        png.info["transparency"] = key * 255 // (2**bit_depth - 1)
-    elif png.mode == "RGB" and bit_depth == 16:
-        png.info["transparency"] = tuple(value >> 8 for value in key)
-
-
-def _to_8_bits(grey: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    values = np.asarray(grey)
-    if grey.mode == "F":
-        scaled = np.rint(np.nan_to_num(values) * (255 if np.nanmax(values) <= 1 else 1))
-    else:
-        scaled = values >> 8
-    image = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
-    if "transparency" in grey.info:
-        image.putalpha(Image.fromarray(values != grey.info["transparency"]))
-    return image
-
-
-def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile and (transform := _srgb_transform(profile, image.mode)):
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-@functools.lru_cache(maxsize=16)
-def _srgb_transform(profile: bytes, mode: str) -> Any:
-    from PIL import ImageCms
-
-    try:
-        srgb = ImageCms.createProfile("sRGB")
-        return ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB")
-    except ImageCms.PyCMSError:  # Viewers ignore a damaged or unfitting profile too.
-        return None
+def _pad(pixels: np.ndarray, size: int, fill: float) -> np.ndarray:
+    """[H,W,C] in the middle of [size,size,C]."""
+    if pixels.shape[:2] == (size, size):
+        return pixels
+    margins = [((size - side) // 2, (size - side + 1) // 2) for side in pixels.shape[:2]]
+    return np.pad(pixels, [*margins, (0, 0)], constant_values=fill)

@@ -3,21 +3,13 @@
 import os
 from pathlib import Path
 
-from cifar_jax.config.settings import DOWNLOADS, MAX_IMAGE_SIZE, NAMED_SOURCES
+from cifar_jax.config.settings import DOWNLOADS, NAMED_SOURCES
 from cifar_jax.data import cache
-from cifar_jax.data.dataset import Dataset
 from cifar_jax.data.listing import SPLIT_NAMES, entries, is_image, refuse_7z, subfolders
 from cifar_jax.data.sources import cifar, digits, download, folders, kaggle, miniplaces, npz, tfds
 from cifar_jax.errors import UserError
 
 _LAYOUTS = (npz, kaggle, cifar, miniplaces)  # Each is known by a file's name.
-
-
-def load_dataset(source: str, image_size: int) -> Dataset:
-    """Load a named set or a path, with every image square, RGB and `image_size` a side."""
-    if not 1 <= image_size <= MAX_IMAGE_SIZE:
-        raise UserError(f"data.image_size is {image_size}. Use 1 to {MAX_IMAGE_SIZE}.")
-    return cache.load(find(str(source)), image_size)
 
 
 def find(

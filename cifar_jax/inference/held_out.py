@@ -1,0 +1,188 @@
+"""Which labelled images a run may be scored on, and the name that the score goes by."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cifar_jax.data import Dataset, Decoding, MissingData, Split, match_classes
+from cifar_jax.data.dataset import NEGATIVE
+from cifar_jax.data.families import NO_PICTURES, pictures_in, relatives
+from cifar_jax.data.loading import load_other
+from cifar_jax.errors import UserError
+from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.pictures import Pictures, decoding_of, pictures_of
+
+logger = logging.getLogger(__name__)
+
+SPLITS = ("test", "val", "unseen", "train")
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldOut:
+    name: str
+    splits: dict[Decoding, Split]  # the same images under each member's rule
+    scorers: np.ndarray  # bool [members, N]: all may score an image, except out of fold
+
+
+class _Choice(NamedTuple):
+    parts: tuple[str, ...]  # the source's splits, end to end
+    scorers: np.ndarray  # bool [members, N], over all their images
+    trained_on: int = 0  # how many are left out for that reason
+
+
+def held_out(
+    folders: Sequence[RunFolder],
+    class_names: Sequence[str],
+    data: Any = None,
+    split: str | None = None,
+    *,
+    skip_unreadable: bool = False,
+) -> HeldOut:
+    """The images of `data`, by default the run's own, on which its members may be scored.
+
+    `folders` hold the members' weights. Only the split `train` has pictures that they trained on.
+    """
+    settings = folders[0].config().data.to_dict()
+    if skip_unreadable or data is None:  # A file that has broken since counts as removed.
+        settings["unreadable"] = "skip"
+    source = settings["source"] if data is None else data
+    try:
+        datasets = _load(source, [decoding_of(folder) for folder in folders], settings)
+    except UserError as error:
+        if data is None and Path(source).is_absolute() and not Path(source).exists():
+            raise MissingData(f"The run's data, {source}, is gone. Name it with --data.") from error
+        raise
+    dataset = next(iter(datasets.values()))
+    own = data is None or dataset.fingerprint == folders[0].record()["fingerprints"]["data.source"]
+    records = [pictures_of(folder, data) for folder in folders]
+    choices = _choices(dataset, records, folds=bool(settings["folds"]))
+    name = _choose(choices, split, own, source)
+    if name == "val" and len(choices[name].parts) > 1:
+        _require_shared_or_disjoint(records, folds=bool(settings["folds"]))
+    return _gather(name, choices[name], datasets, class_names)
+
+
+def labelled(
+    rules: Sequence[Decoding],
+    class_names: Sequence[str],
+    data: Any,
+    split: str | None = None,
+    *,
+    trained_on: Callable[[np.ndarray], np.ndarray],
+    skip_unreadable: bool = False,
+) -> HeldOut:
+    """Likewise for members without a folder. `trained_on` maps hashes [N] to bool [N]."""
+    datasets = _load(data, rules, {"unreadable": "skip" if skip_unreadable else "refuse"})
+    present = pictures_in(*datasets[rules[0]].splits.values())
+    record = Pictures(present[trained_on(present)], NO_PICTURES, NO_PICTURES)
+    choices = _choices(datasets[rules[0]], [record] * len(rules), folds=False)
+    name = _choose(choices, split, False, data)
+    return _gather(name, choices[name], datasets, class_names)
+
+
+def _load(
+    source: Any, rules: Sequence[Decoding], settings: Mapping[str, Any]
+) -> dict[Decoding, Dataset]:
+    """The source under each rule. Rules that differ only in their range share one reading."""
+    read = functools.cache(lambda rule: load_other(source, rule, settings))
+    return {
+        rule: read(rule if rule.is_format_1 else Decoding(rule.image_size, rule.fit)).with_range(
+            rule.value_range
+        )
+        for rule in rules
+    }
+
+
+def _choices(dataset: Dataset, records: Sequence[Pictures], folds: bool) -> dict[str, _Choice]:
+    """What each split's name would score, in the order of preference."""
+    splits = dataset.splits
+    trained = [relatives(record.trained, splits.values()) for record in records]
+
+    def untrained(*parts: str) -> _Choice:
+        images = _joined(dataset, parts)
+        seen = np.isin(images.origins, np.concatenate(trained))
+        free = ~seen & (images.labels != NEGATIVE)
+        return _Choice(parts, np.tile(free, (len(records), 1)), int(seen.sum()))
+
+    choices = {name: untrained(name) for name in ("test", "val") if name in splits}
+    if "train" not in splits:
+        return choices
+    # What a run held out or trained on is known by its pixels, wherever it lies now.
+    parts = ("train", "val")
+    pool = _joined(dataset, parts)
+    held = np.array(
+        [
+            np.isin(pool.origins, record.val) & ~np.isin(pool.origins, its_trained)
+            for record, its_trained in zip(records, trained, strict=True)
+        ]
+    )
+    held &= pool.labels != NEGATIVE
+    if "val" not in splits or (folds and held[:, : len(splits["train"])].any()):
+        choices["val"] = _Choice(parts, held)
+    choices["unseen"] = untrained("train")
+    taught = np.isin(pool.origins, np.concatenate([record.train for record in records]))
+    choices["train"] = _Choice(
+        parts, np.tile(taught & (pool.labels != NEGATIVE), (len(records), 1))
+    )
+    return choices
+
+
+def _choose(choices: dict[str, _Choice], wanted: str | None, own: bool, source: Any) -> str:
+    if wanted and wanted not in SPLITS:
+        raise UserError(f"There is no split {wanted}. Choose from: {', '.join(SPLITS)}.")
+    source = source if isinstance(source, str | Path) else "The data"
+    filled = [name for name, choice in choices.items() if choice.scorers.any()]
+    if not own and {"val", "unseen"} <= set(filled) and len(choices["val"].parts) > 1:
+        # Other data that merely includes some of the run's hold-out is scored whole.
+        held = choices["val"].scorers.any(0)[: choices["unseen"].scorers.shape[1]]
+        if (choices["unseen"].scorers[0] & ~held).any():
+            filled.sort(key=lambda name: name not in ("test", "unseen"))
+    if wanted == "train" and "train" not in filled and "unseen" in filled:
+        return "unseen"  # The source calls them its training images, but the run did not.
+    name = wanted or next((name for name in filled if own or name != "train"), None)
+    if name in filled:
+        return name
+    remedy = f"Use --split={filled[0]}, or other --data." if filled else "Use other --data."
+    if name is None or (name in choices and choices[name].trained_on):
+        images = f"every {name} image" if name in ("test", "val") else "every image"
+        raise UserError(
+            f"{source}: the run or its ancestors trained on {images}, so there is no held-out "
+            f"score. {remedy}"
+        )
+    raise UserError(f"{source} has no {name} split for this run. {remedy}")
+
+
+def _require_shared_or_disjoint(records: Sequence[Pictures], folds: bool) -> None:
+    """Otherwise the score would belong neither to the ensemble nor to its folds."""
+    distinct = list({record.val.tobytes(): record.val for record in records}.values())
+    pictures = np.concatenate(distinct)
+    if len(np.unique(pictures)) < len(pictures) or (len(distinct) > 1 and not folds):
+        raise UserError(
+            "These runs hold out different, overlapping validation sets, or none in common. "
+            "Evaluate them one by one, or together with --split=test."
+        )
+
+
+def _gather(
+    name: str, choice: _Choice, datasets: Mapping[Decoding, Dataset], class_names: Sequence[str]
+) -> HeldOut:
+    if choice.trained_on:
+        message = "Leaving out %s images that the run or its ancestors trained on."
+        logger.warning(message, f"{choice.trained_on:,}")
+    scored = choice.scorers.any(0)
+    splits = {
+        rule: match_classes(
+            _joined(data, choice.parts).subset(scored), data.class_names, class_names
+        )
+        for rule, data in datasets.items()
+    }
+    return HeldOut(name, splits, choice.scorers[:, scored])
+
+
+def _joined(dataset: Dataset, parts: Sequence[str]) -> Split:
+    return functools.reduce(Split.join, [dataset.splits[p] for p in parts if p in dataset.splits])
