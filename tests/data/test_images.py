@@ -8,9 +8,17 @@ import numpy as np
 import png
 import pytest
 from datasets import examples, pixels, write_image
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
-from cifar_jax.data import fit_images, images, list_images, load_dataset, read_images, workers
+from cifar_jax.data import (
+    Decoding,
+    fit_images,
+    images,
+    list_images,
+    load_dataset,
+    read_images,
+    workers,
+)
 from cifar_jax.errors import UserError
 
 PHOTO = examples(1, size=16)[0][0]
@@ -113,15 +121,45 @@ def test_a_colour_profile_is_applied(tmp_path):
     np.testing.assert_allclose(read(path), PHOTO[..., ::-1], atol=1)
 
 
-def test_resizing_takes_the_central_square_in_files_and_arrays_alike(tmp_path):
-    wide = np.zeros((40, 120, 3), np.uint8)
-    wide[:, 34:86] = 200
-    assert (fit_images(wide[None], 16) == 200).all()
-    for channels in (1, 3, 4):
-        image = np.random.default_rng(0).integers(0, 256, (37, 23, channels), np.uint8)
-        path = write_image(tmp_path / "a.png", image.squeeze())
-        np.testing.assert_array_equal(fit_images(image[None], 16)[0], read(path))
-        np.testing.assert_array_equal(fit_images(image.squeeze()[None], 16)[0], read(path))
+def test_stretch_and_pad_keep_the_whole_picture_and_crop_its_centre():
+    tall = np.full((1, 96, 32, 3), 50, np.uint8)
+    tall[:, :24] = 200
+    stretched, padded, cropped = (
+        fit_images(tall, Decoding(12, fit))[0, ..., 0] for fit in ("stretch", "pad", "crop")
+    )
+    assert (stretched[0] == 200).all() and (stretched[-1] == 50).all()
+    assert padded[[0, -1]].tolist() == [[0] * 4 + [value] * 4 + [0] * 4 for value in (200, 50)]
+    assert (cropped == 50).all()
+    assert fit_images(tall, 12)[0, 0, 6, 0] == 200
+    np.testing.assert_array_equal(fit_images(tall, Decoding.format_1(12))[0, ..., 0], cropped)
+    assert fit_images([np.full((1, 900), 9, np.uint8)], Decoding(4, "pad")).sum() == 9 * 4 * 3
+
+
+@pytest.mark.parametrize("fit", ["stretch", "pad", "crop"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_files_pillow_images_and_arrays_decode_alike(tmp_path, fit, channels):
+    image = np.random.default_rng(0).integers(0, 256, (37, 23, channels), np.uint8)
+    path, rule = write_image(tmp_path / "a.png", image.squeeze()), Decoding(16, fit)
+    with Image.open(path) as opened:
+        mixed = fit_images([path, str(path), opened, image, image.squeeze(), PHOTO], rule)
+    np.testing.assert_array_equal(mixed, [read(path, rule)] * 5 + [PHOTO])
+    np.testing.assert_array_equal(fit_images(image[None], rule), mixed[:1])
+    np.testing.assert_array_equal(fit_images(np.array([str(path)]), rule), mixed[:1])
+
+
+def test_a_pillow_image_is_turned_upright_and_left_as_it_was(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = write_image(tmp_path / "a.jpg", PHOTO[:8], exif=exif.tobytes())
+    with Image.open(path) as opened:
+        np.testing.assert_array_equal(fit_images([opened], 16)[0], read(path))
+        assert (opened.size, opened.getexif()[0x0112]) == ((16, 8), 6)
+
+
+def test_a_png_with_megabytes_of_text_decodes(tmp_path):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("history", "edit " * 2**20, zip=True)
+    np.testing.assert_array_equal(read(write_image(tmp_path / "a.png", PHOTO, pnginfo=text)), PHOTO)
 
 
 def test_a_large_jpeg_is_close_to_its_full_decoding(tmp_path):
@@ -137,7 +175,9 @@ def test_a_large_jpeg_is_close_to_its_full_decoding(tmp_path):
         (PHOTO[None] / 255, "uint8"),
         (PHOTO, r"image\[None\]"),
         (PHOTO.transpose(2, 0, 1)[None], "channels last"),
-        ([PHOTO, PHOTO[:5]], "differ in size"),
+        ([PHOTO, PHOTO / 255], "uint8"),
+        ([PHOTO, None], "numbers"),
+        ([PHOTO[None]], "channels last"),
     ],
 )
 def test_wrong_arrays_are_refused(array, message):
@@ -210,7 +250,7 @@ def test_listing_nothing_is_an_error(tmp_path):
         list_images(tmp_path / "test")
 
 
-def test_workers_keep_order_and_name_a_corrupt_image(tmp_path, monkeypatch):
+def test_workers_keep_order_and_name_every_corrupt_image(tmp_path, monkeypatch):
     monkeypatch.setattr(images, "_SERIAL_SECONDS", 0)
     monkeypatch.setattr(images, "_JOB_SECONDS", 0)
     for module in (images, workers):
@@ -220,9 +260,14 @@ def test_workers_keep_order_and_name_a_corrupt_image(tmp_path, monkeypatch):
     chunks = list(read_images(paths, 8, 16))
     assert [len(chunk) for chunk in chunks] == [16, 16, 16, 2]
     np.testing.assert_array_equal(np.concatenate(chunks), expected)
-    paths[40].write_bytes(b"")
-    with pytest.raises(UserError, match=r"40\.png"):
+    paths[2].write_bytes(b"")
+    paths[40].unlink()
+    with pytest.raises(UserError, match=r"(?s)2 images.*/2\.png.*/40\.png is missing"):
         list(read_images(paths, 8, 16))
+    skipped = []
+    rest = np.concatenate(list(read_images(paths, 8, 16, skipped=skipped)))
+    assert [file[:2] for file in skipped] == [(2, str(paths[2])), (40, str(paths[40]))]
+    np.testing.assert_array_equal(rest, np.delete(expected, [2, 40], axis=0))
 
 
 def test_workers_run_only_a_little_ahead_and_report_a_death(monkeypatch):
