@@ -47,7 +47,7 @@ def held_out(
 
     `folders` hold the members' weights. Only the split `train` has pictures that they trained on.
     """
-    settings = folders[0].config().data.to_dict()
+    settings = folders[0].record()["data"]
     if skip_unreadable or data is None:  # A file that has broken since counts as removed.
         settings["unreadable"] = "skip"
     source = settings["source"] if data is None else data
@@ -148,13 +148,10 @@ def _choose(choices: dict[str, _Choice], wanted: str | None, own: bool, source: 
     if name in filled:
         return name
     remedy = f"Use --split={filled[0]}, or other --data." if filled else "Use other --data."
-    if name is None or (name in choices and choices[name].trained_on):
-        images = f"every {name} image" if name in ("test", "val") else "every image"
-        raise UserError(
-            f"{source}: the run or its ancestors trained on {images}, so there is no held-out "
-            f"score. {remedy}"
-        )
-    raise UserError(f"{source} has no {name} split for this run. {remedy}")
+    if name in ("val", "test") and name in choices and choices[name].trained_on:
+        raise UserError(f"{source}: the weights were trained on every {name} image. {remedy}")
+    reason = "; its weights were trained on every image" * (filled == ["train"])
+    raise UserError(f"{source} has no {name or 'held-out'} split for this run{reason}. {remedy}")
 
 
 def _require_shared_or_disjoint(records: Sequence[Pictures], folds: bool) -> None:
