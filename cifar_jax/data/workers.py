@@ -2,7 +2,8 @@
 
 Threads decode small images no faster than one does, since Pillow then holds the GIL for most of
 the time. `multiprocessing` would either fork, which is unsafe once JAX has started its threads,
-or import the user's script again, which starts their training again.
+or import the user's script again, which starts their training again. joblib runs ahead of a slow
+caller without limit, which fills the memory, and its workers outlive a parent that is killed.
 """
 
 import collections

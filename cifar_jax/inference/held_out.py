@@ -62,7 +62,7 @@ def held_out(
     records = [pictures_of(folder, data) for folder in folders]
     choices = _choices(dataset, records, folds=bool(settings["folds"]))
     name = _choose(choices, split, own, source)
-    if name == "val" and len(choices[name].parts) > 1:
+    if name == "val" and choices[name].parts == ("train",):
         _require_shared_or_disjoint(records, folds=bool(settings["folds"]))
     return _gather(name, choices[name], datasets, class_names)
 
@@ -103,32 +103,25 @@ def _choices(dataset: Dataset, records: Sequence[Pictures], folds: bool) -> dict
     splits = dataset.splits
     trained = [relatives(record.trained, splits.values()) for record in records]
 
-    def untrained(*parts: str) -> _Choice:
-        images = _joined(dataset, parts)
-        seen = np.isin(images.origins, np.concatenate(trained))
-        free = ~seen & (images.labels != NEGATIVE)
-        return _Choice(parts, np.tile(free, (len(records), 1)), int(seen.sum()))
+    def untrained(part: str) -> _Choice:
+        seen = np.isin(splits[part].origins, np.concatenate(trained))
+        free = ~seen & (splits[part].labels != NEGATIVE)
+        return _Choice((part,), np.tile(free, (len(records), 1)), int(seen.sum()))
 
     choices = {name: untrained(name) for name in ("test", "val") if name in splits}
-    if "train" not in splits:
+    if (train := dataset.train) is None:
         return choices
-    # What a run held out or trained on is known by its pixels, wherever it lies now.
-    parts = ("train", "val")
-    pool = _joined(dataset, parts)
-    held = np.array(
-        [
-            np.isin(pool.origins, record.val) & ~np.isin(pool.origins, its_trained)
-            for record, its_trained in zip(records, trained, strict=True)
-        ]
-    )
-    held &= pool.labels != NEGATIVE
-    if "val" not in splits or (folds and held[:, : len(splits["train"])].any()):
-        choices["val"] = _Choice(parts, held)
+    # A hold-out is known by its pixels, so it outlasts added, removed and renamed files.
+    held_pictures = map(np.setdiff1d, [record.val for record in records], trained)
+    held = np.array([np.isin(train.origins, pictures) for pictures in held_pictures])
+    held &= train.labels != NEGATIVE
+    if held.any() and (folds or "val" not in choices or not choices["val"].scorers.any()):
+        choices["val"] = _Choice(("train",), held)
     choices["unseen"] = untrained("train")
+    pool = _joined(dataset, ("train", "val"))
     taught = np.isin(pool.origins, np.concatenate([record.train for record in records]))
-    choices["train"] = _Choice(
-        parts, np.tile(taught & (pool.labels != NEGATIVE), (len(records), 1))
-    )
+    taught &= pool.labels != NEGATIVE
+    choices["train"] = _Choice(("train", "val"), np.tile(taught, (len(records), 1)))
     return choices
 
 
@@ -137,10 +130,10 @@ def _choose(choices: dict[str, _Choice], wanted: str | None, own: bool, source: 
         raise UserError(f"There is no split {wanted}. Choose from: {', '.join(SPLITS)}.")
     source = source if isinstance(source, str | Path) else "The data"
     filled = [name for name, choice in choices.items() if choice.scorers.any()]
-    if not own and {"val", "unseen"} <= set(filled) and len(choices["val"].parts) > 1:
+    if not own and "val" in filled and choices["val"].parts == ("train",):
         # Other data that merely includes some of the run's hold-out is scored whole.
-        held = choices["val"].scorers.any(0)[: choices["unseen"].scorers.shape[1]]
-        if (choices["unseen"].scorers[0] & ~held).any():
+        new = choices["unseen"].scorers.any(0) & ~choices["val"].scorers.any(0)
+        if new.any():
             filled.sort(key=lambda name: name not in ("test", "unseen"))
     if wanted == "train" and "train" not in filled and "unseen" in filled:
         return "unseen"  # The source calls them its training images, but the run did not.
