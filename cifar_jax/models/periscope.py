@@ -4,6 +4,7 @@ In all of them the activation comes before BatchNorm. Comments give the maps' si
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from flax import linen as nn
 from jax.nn.initializers import Initializer, glorot_uniform, he_uniform
 
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
-from cifar_jax.models.network import Network, flatten
+from cifar_jax.models.network import ScalableNetwork, flatten
 
 GLOROT = glorot_uniform()
 HE = he_uniform()
@@ -27,7 +28,7 @@ class PReLU(nn.Module):
         return (x * jnp.where(x >= 0, 1, slope)).astype(x.dtype)
 
 
-class _Periscope(Network):
+class _Periscope(ScalableNetwork):
     """The layers that the nets below are tables of: PReLU and He's initialiser."""
 
     @nn.nowrap
@@ -37,6 +38,10 @@ class _Periscope(Network):
     @nn.nowrap
     def initialiser(self) -> Initializer:
         return HE
+
+    @nn.nowrap
+    def head_options(self) -> dict[str, Any]:
+        return {"kernel_init": GLOROT}
 
     @nn.nowrap
     def norm(self, x: jax.Array, train: bool) -> jax.Array:
@@ -121,14 +126,13 @@ class Base(_Rectified):
     """Three convolutions and a hidden dense layer."""
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 36)
         conv = partial(self.conv, train=train)
         x = max_pool(conv(images, 64, 8, stride=2), 3)  # 27
         x = max_pool(conv(x, 96, 5, padding="SAME"), 3)  # 13
         x = max_pool(conv(x, 128, 3, padding="SAME"), 3)  # 6
-        x = self.norm(self.dense(x, 512), train)
-        return self.classify(x, kernel_init=GLOROT)
+        return self.norm(self.dense(x, 512), train)
 
 
 class Smarter(_Periscope):
@@ -137,10 +141,9 @@ class Smarter(_Periscope):
     dropout: float = 0.5
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         x = self.dense(self.deep_trunk(images, train), 512)
-        x = Dropout(self.dropout, deterministic=not train)(x)
-        return self.classify(x, kernel_init=GLOROT)
+        return Dropout(self.dropout, deterministic=not train)(x)
 
 
 class Deeper(_Rectified, Smarter):
@@ -153,19 +156,17 @@ class Choosy(_Periscope):
     dropout: float = 0.5
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         x = self.deep_trunk(images, train, last=GLOROT)
-        x = self.maxout(x, 256, dropout=self.dropout, train=train)
-        return self.classify(x, kernel_init=GLOROT)
+        return self.maxout(x, 256, dropout=self.dropout, train=train)
 
 
 class Slim(_Periscope):
     """Four narrow convolutions and a hidden dense layer."""
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
-        x = self.norm(self.dense(self.slim_trunk(images, train), 512), train)
-        return self.classify(x, kernel_init=GLOROT)
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
+        return self.norm(self.dense(self.slim_trunk(images, train), 512), train)
 
 
 class ChoosySlim(_Periscope):
@@ -174,17 +175,16 @@ class ChoosySlim(_Periscope):
     dropout: float = 0.5
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         x = self.slim_trunk(images, train, self.dropout)
-        x = self.maxout(x, 256, dropout=self.dropout, train=train)
-        return self.classify(x, kernel_init=GLOROT)
+        return self.maxout(x, 256, dropout=self.dropout, train=train)
 
 
 class Gooey(_Periscope):
     """Inception-like: each gadget adds convolved channels to its pooled input."""
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 117)
         conv = partial(self.conv, train=train)
 
@@ -201,4 +201,4 @@ class Gooey(_Periscope):
         x = gadget(x, 224, stride=2)  # 5
         x = gadget(x, 256)  # 3
         x = gadget(x, 512)  # 1
-        return self.classify(flatten(x), kernel_init=GLOROT)
+        return flatten(x)

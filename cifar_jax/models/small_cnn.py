@@ -1,15 +1,16 @@
 """The three-layer net of OzlemMelda/CNN-without-Keras."""
 
 from functools import partial
+from typing import Any
 
 import jax
 from flax import linen as nn
 
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
-from cifar_jax.models.network import Network, flatten, he_normal
+from cifar_jax.models.network import ScalableNetwork, flatten, he_normal
 
 
-class SmallCNN(Network):
+class SmallCNN(ScalableNetwork):
     """Three convolutions and two hidden dense layers. Pools round up, so any size fits.
 
     Attributes:
@@ -24,8 +25,12 @@ class SmallCNN(Network):
     dropout: float = 0.0
     kernel_size: int = 3
 
+    @nn.nowrap
+    def head_options(self) -> dict[str, Any]:
+        return {"kernel_init": he_normal}
+
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 1)
         pool = partial(max_pool, window=2, ceil=True)
 
@@ -44,7 +49,7 @@ class SmallCNN(Network):
         for features in (1024, 512):
             x = nn.relu(Dense(self.scaled(features), kernel_init=he_normal, dtype=self.dtype)(x))
             x = Dropout(self.dropout, deterministic=not train)(x)
-        return self.classify(x, kernel_init=he_normal)
+        return x
 
 
 class SmallResidualCNN(SmallCNN):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import BatchNorm, Conv, Dense, convolve, max_pool
+from cifar_jax.models.layers import BatchNorm, Conv, convolve, max_pool
+from cifar_jax.models.network import Network
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "relu": nn.relu}
 
 
-class Sprint(nn.Module):
+class Sprint(Network):
     """A frozen whitening stem, blocks that each halve the map, a global max and a linear head.
 
     `init` fits the stem to the images it is given, so give it a thousand or so real ones.
@@ -29,9 +31,6 @@ class Sprint(nn.Module):
         stem_bias: without it no gradient has to pass back through the first convolution.
     """
 
-    num_classes: int
-    dtype: DTypeLike = jnp.float32
-    axis_name: str | None = None
     widths: Sequence[int] = (64, 256, 256)
     depth: int = 2
     activation: str = "silu"
@@ -40,14 +39,13 @@ class Sprint(nn.Module):
     stem_bias: bool = True
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
-        """Maps standardised images [N, H, W, 3] to float32 logits [N, num_classes]."""
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
+        """Maps standardised images [N, H, W, 3] to float32 [N, widths[-1]]."""
         if self.activation not in ACTIVATIONS:
             raise UserError(
                 f"model.activation is {self.activation!r}. Choose from {', '.join(ACTIVATIONS)}."
             )
-        if min(x.shape[1:3]) < 2:
-            raise UserError("The model sprint needs images of at least 2x2. Raise data.image_size.")
+        self.require_size(images, 2)
         activation = ACTIVATIONS[self.activation]
 
         def conv(x: jax.Array, width: int, *, pooled: bool = False) -> jax.Array:
@@ -71,7 +69,7 @@ class Sprint(nn.Module):
                 axis_name=self.axis_name,
             )(x)
 
-        x = activation(WhiteningStem(self.dtype, self.stem_bias, name="stem")(x))
+        x = activation(WhiteningStem(self.dtype, self.stem_bias, name="stem")(images))
         for block, width in enumerate(self.widths):
             if min(x.shape[1:3]) == 1:
                 x = conv(x, width)
@@ -84,10 +82,11 @@ class Sprint(nn.Module):
                 x = norm(conv(x, width))
                 x = activation(x + shortcut if layer == self.depth > 2 else x)
 
-        x = x.max(axis=(1, 2))
-        unit_uniform = nn.initializers.variance_scaling(x.shape[-1], "fan_in", "uniform")
-        head = Dense(self.num_classes, use_bias=False, kernel_init=unit_uniform, name="head")
-        return head(x / x.shape[-1])
+        return x.max(axis=(1, 2)) / x.shape[-1]
+
+    @nn.nowrap
+    def head_options(self) -> dict[str, Any]:
+        return {"use_bias": False, "kernel_init": unit_uniform}
 
 
 class WhiteningStem(nn.Module):
@@ -128,3 +127,8 @@ def identity_init(
     kernel = jax.random.uniform(key, shape, dtype, -bound, bound)
     identity = jnp.zeros(shape, dtype).at[height // 2, width // 2].set(jnp.eye(inputs, outputs))
     return jnp.where(jnp.arange(outputs) < inputs, identity, kernel)
+
+
+def unit_uniform(key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """A uniform matrix of variance 1."""
+    return jax.random.uniform(key, shape, dtype, -1) * math.sqrt(3)

@@ -8,7 +8,7 @@ from flax import linen as nn
 from jax.nn.initializers import variance_scaling
 
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
-from cifar_jax.models.network import Network, flatten
+from cifar_jax.models.network import ScalableNetwork, flatten
 
 STAGES = (  # 3x3 convolutions; a pool and dropout end each stage
     (64, 64),
@@ -20,7 +20,7 @@ HIDDEN = (1024, 1024)
 lecun_normal = variance_scaling(1.0, "fan_in", "normal")
 
 
-class VeryDeep(Network):
+class VeryDeep(ScalableNetwork):
     """Eight convolutions and two hidden dense layers.
 
     Attributes:
@@ -29,8 +29,13 @@ class VeryDeep(Network):
 
     dropout: float = 0.5
 
+    @nn.nowrap
+    def head_options(self) -> dict[str, Any]:
+        # Small logits at first: the squared error has no gradient where the softmax is sure.
+        return {"kernel_init": variance_scaling(0.1, "fan_in", "normal")}
+
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 8)
         x = images
         for stage in STAGES:
@@ -42,8 +47,7 @@ class VeryDeep(Network):
         for features in map(self.scaled, HIDDEN):
             x = nn.relu(Dense(features, kernel_init=lecun_normal, dtype=self.dtype)(x))
             x = Dropout(self.dropout, deterministic=not train)(x)
-        # Small logits at first: the squared error has no gradient where the softmax is sure.
-        return self.classify(x, kernel_init=variance_scaling(0.1, "fan_in", "normal"))
+        return x
 
 
 def near_identity(key: jax.Array, shape: Any, dtype: Any = jnp.float32) -> jax.Array:

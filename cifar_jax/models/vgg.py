@@ -1,17 +1,19 @@
 """The VGG-style net of piotder/nn_project."""
 
+from typing import Any
+
 import jax
 from flax import linen as nn
 
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
-from cifar_jax.models.network import Network, flatten
+from cifar_jax.models.network import ScalableNetwork, flatten
 
 BLOCKS = (128, 256, 512)  # two 3x3 convolutions and a pool each
 HIDDEN = (2048, 2048)
 LEAK = 0.01
 
 
-class VGG(Network):
+class VGG(ScalableNetwork):
     """Three blocks of two convolutions and a pool, then two wide dense layers.
 
     Attributes:
@@ -20,8 +22,12 @@ class VGG(Network):
 
     dropout: float = 0.5
 
+    @nn.nowrap
+    def head_options(self) -> dict[str, Any]:
+        return {"kernel_init": nn.initializers.glorot_uniform()}
+
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 8)
         he_normal = nn.initializers.variance_scaling(2 / (1 + LEAK**2), "fan_in", "normal")
         orthogonal = nn.initializers.orthogonal()
@@ -36,5 +42,4 @@ class VGG(Network):
         for features in map(self.scaled, HIDDEN):
             x = Dropout(self.dropout, deterministic=not train)(x)
             x = nn.leaky_relu(Dense(features, kernel_init=orthogonal, dtype=self.dtype)(x), LEAK)
-        x = Dropout(self.dropout, deterministic=not train)(x)
-        return self.classify(x, kernel_init=nn.initializers.glorot_uniform())
+        return Dropout(self.dropout, deterministic=not train)(x)

@@ -4,7 +4,7 @@ import jax
 from flax import linen as nn
 
 from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
-from cifar_jax.models.network import Network, flatten, he_normal_fan_out, torch_uniform
+from cifar_jax.models.network import ScalableNetwork, flatten, he_normal_fan_out, torch_uniform
 
 BN_DROP_STAGES = (  # features, 3x3 convolutions, dropout between them; a pool ends each stage
     (64, 2, 0.3),
@@ -22,7 +22,7 @@ VGG19_STAGES = (  # features, 3x3 convolutions; pools lie between the stages
 )
 
 
-class VGGBNDrop(Network):
+class VGGBNDrop(ScalableNetwork):
     """Zagoruyko's VGG-16 with BatchNorm and dropout. Pools round up, so any size fits.
 
     Attributes:
@@ -32,7 +32,7 @@ class VGGBNDrop(Network):
     dropout: float = 0.5
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 1)
 
         def drop(x: jax.Array, rate: float) -> jax.Array:
@@ -50,15 +50,14 @@ class VGGBNDrop(Network):
             x = max_pool(x, 2, ceil=True)
         x = drop(flatten(x), 0.5)
         x = Dense(self.scaled(512), kernel_init=torch_uniform, dtype=self.dtype)(x)
-        x = drop(nn.relu(self.normalise(x, train)), 0.5)
-        return self.classify(x, kernel_init=torch_uniform)
+        return drop(nn.relu(self.normalise(x, train)), 0.5)
 
 
-class VGG19BN(Network):
+class VGG19BN(ScalableNetwork):
     """VGG-19's sixteen convolutions with BatchNorm, then a global mean."""
 
     @nn.compact
-    def __call__(self, images: jax.Array, *, train: bool) -> jax.Array:
+    def features(self, images: jax.Array, *, train: bool) -> jax.Array:
         self.require_size(images, 16)
         x = images
         for stage, (features, depth) in enumerate(VGG19_STAGES):
@@ -73,4 +72,4 @@ class VGG19BN(Network):
                     dtype=self.dtype,
                 )(x)
                 x = nn.relu(self.normalise(x, train, epsilon=1e-3))
-        return self.classify(x.mean(axis=(1, 2)), kernel_init=torch_uniform)
+        return x.mean(axis=(1, 2))
