@@ -24,7 +24,9 @@ class ResponseNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale, bias = (self.param(name, nn.initializers.zeros, x.shape[-1:]) for name in ("scale", "bias"))
+        scale, bias = (
+            self.param(name, nn.initializers.zeros, x.shape[-1:]) for name in ("scale", "bias")
+        )
         energy = jnp.square(x.astype(jnp.float32)).sum(axis=(1, 2), keepdims=True)
         strength = jnp.sqrt(energy + 1e-24)  # At 0 the root has no gradient.
         share = strength / (strength.mean(axis=-1, keepdims=True) + 1e-6)

@@ -60,7 +60,9 @@ def _download(name: str, filename: str) -> str:
     try:
         # Left to itself, the client asks for a newer version first, and waits when offline.
         cached = huggingface_hub.try_to_load_from_cache(name, filename)
-        return cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, filename)
+        return (
+            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(name, filename)
+        )
     except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
         raise UserError(
             f"{name} is neither a folder nor a model that Hugging Face lets you read. Check its "

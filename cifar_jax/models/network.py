@@ -109,7 +109,13 @@ class Network(nn.Module):
 
     @nn.nowrap
     def normalise(
-        self, x: jax.Array, train: bool, *, momentum: float = 0.9, epsilon: float = 1e-5, name: str | None = None
+        self,
+        x: jax.Array,
+        train: bool,
+        *,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        name: str | None = None,
     ) -> jax.Array:
         """A new BatchNorm layer, applied. The defaults are PyTorch's."""
         return BatchNorm(

@@ -6,8 +6,8 @@ import dataclasses
 import importlib
 import math
 import numbers
-import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cifar_jax import plugins
@@ -50,9 +50,9 @@ def list_models() -> list[str]:
 
 def is_pretrained(name: str) -> bool:
     """Whether a `model.name` stands for pretrained weights: a Hugging Face id, or a folder."""
-    if name in _MODELS:
+    if not name or name in _MODELS:
         return False
-    return os.path.isdir(name) or ("/" in name and ":" not in name)
+    return Path(name).is_dir() or ("/" in name and ":" not in name)
 
 
 def check_name(name: str) -> None:
@@ -112,7 +112,7 @@ def create_model(
 
 
 def build_pretrained(name: str, architecture: Mapping[str, Any], **options: Any) -> nn.Module:
-    """The shipped model that `architecture` describes. It comes from a file, so it names no code."""
+    """The shipped model that `architecture` describes. Read from a file, it may name no code."""
     fixed = dict(architecture)
     family = fixed.pop("name", None)
     if family not in _MODELS or named_code(architecture):

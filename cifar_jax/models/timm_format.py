@@ -193,14 +193,16 @@ def find_family(name: str, config: Config) -> Family:
             f"{name} has the architecture {architecture}, which is not supported. Choose a plain "
             "ResNet, ResNeXt, ViT, DeiT, DINOv2 or ConvNeXt; docs/pretrained.md lists them."
         )
-    arguments = {"global_pool": config.get("global_pool", family.pool)}
-    arguments |= config.get("model_args") or {}
-    if arguments["global_pool"] == family.pool:
-        del arguments["global_pool"]
-    if changed := [f"{k}={v!r}" for k, v in arguments.items() if k not in HARMLESS_ARGUMENTS]:
+    pool = ("global_pool", config.get("global_pool", family.pool))
+    changed = {
+        f"{key}={value!r}"
+        for key, value in (pool, *(config.get("model_args") or {}).items())
+        if key not in HARMLESS_ARGUMENTS and (key, value) != ("global_pool", family.pool)
+    }
+    if changed:
         raise UserError(
-            f"{name} is a {architecture} with {', '.join(changed)}, which is not supported. "
-            "Choose weights for the standard form of that architecture."
+            f"{name} is a {architecture} with {', '.join(sorted(changed))}, which is not "
+            "supported. Choose weights for the standard form of that architecture."
         )
     return family
 

@@ -34,6 +34,9 @@ PUBLISHED = [  # name, options, input side, classes, trainable parameters
     ("periscope_cslim", {}, 117, 100, 706_468),
     ("periscope_gooey", {}, 117, 100, 2_597_028),
     ("resnet18", {}, 32, 10, 11_173_962),
+    ("resnet34", {}, 32, 10, 21_282_122),
+    ("resnet50", {}, 32, 10, 23_520_842),
+    ("convnext", {}, 32, 1000, 28_589_128),
     ("wrn_28_10", {}, 32, 10, 36_479_194),
     ("wrn_28_10", {"depth": 16, "width": 0.4}, 32, 10, 2_748_890),
 ]
@@ -49,6 +52,7 @@ LEAST_SIDES = {  # the others take any size
     "periscope_choosy": 85,
     "periscope_cslim": 77,
     "periscope_gooey": 117,
+    "convnext": 8,
 }
 
 
@@ -59,6 +63,10 @@ def miniature(name, **options):
         small["width"] = 1 / 16 if defaults["width"] == 1 else 8
     if "widths" in defaults:
         small["widths"] = (8, 8)
+    if "depths" in defaults:
+        small["depths"] = (1, 1)
+    if name == "vit":
+        small = {"depth": 2, "token_size": 12, "hidden": 8}
     return create_model(name, num_classes=3, **small | options)
 
 
@@ -124,7 +132,7 @@ def test_images_one_pixel_too_small_are_refused_with_the_remedy(name, least):
         shapes(miniature(name), batch(least - 1))
 
 
-@pytest.mark.parametrize("name", ["small_cnn", "vgg_bn_drop", "resnet18", "wrn_28_10"])
+@pytest.mark.parametrize("name", ["small_cnn", "vgg_bn_drop", "resnet18", "wrn_28_10", "vit"])
 def test_some_take_any_shape(name):
     images = jax.ShapeDtypeStruct((2, 1, 5, 3), jnp.float32)
     logits, _ = jax.eval_shape(partial(miniature(name).init_with_output, train=False), KEY, images)
@@ -248,9 +256,9 @@ def test_a_users_own_model_is_built_and_its_head_found():
     ("name", "options", "message"),
     [
         ("resnet_18", {}, "Did you mean resnet18"),
-        ("models/mine.py:Net", {}, "package.module:Class"),
+        ("models/mine.py:Net", {}, "package.module:name"),
         ("no_such_module:Net", {}, "PYTHONPATH"),
-        ("json:loads", {}, "no flax.linen.Module named loads"),
+        ("json:loads", {}, "not a subclass of flax.linen.Module"),
         (f"{__name__}:Top", {}, "num_classes, dtype, axis_name"),
         (f"{__name__}:Own", {}, "sizes"),
         ("small_cnn", {"widht": 2}, "Did you mean width"),
@@ -261,6 +269,12 @@ def test_a_users_own_model_is_built_and_its_head_found():
         ("small_cnn", {"batch_norm": "no"}, "model.batch_norm"),
         ("wrn_28_10", {"depth": 20}, "6n"),
         ("sprint", {"widths": 64}, "model.widths"),
+        ("resnet18", {"depths": (2, 0, 2, 2)}, "model.depths"),
+        ("resnet18", {"drop_path": 1}, "model.drop_path"),
+        ("resnet18", {"block": "json:loads"}, "subclass of cifar_jax.models.resnet.Block"),
+        ("resnet18.a1_in1k", {}, "Did you mean timm/resnet18.a1_in1k"),
+        ("vit", {"pool": "max"}, "token, mean, both"),
+        ("vit", {"heads": 5}, "model.heads"),
     ],
 )
 def test_mistakes_name_the_remedy(name, options, message):
