@@ -10,6 +10,7 @@ from typing import TextIO
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic, local_path
 
+TABLE_SUFFIXES = (".csv", ".txt")
 REDRAWN = ("report.html", "figures")  # a run's files that `report` makes from the others
 
 

@@ -1,13 +1,15 @@
 """What views, ensembles and scores need from a trained model, whether JAX or ONNX runs it."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+import time
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 
+from cifar_jax.data import Decoding
+from cifar_jax.progress import Meter
 from cifar_jax.transforms.views import view_set
 
-Decoding = Any
 CHUNK_PIXELS = 2**22
 CHUNK_OUTPUTS = 2**23
 
@@ -43,6 +45,18 @@ def chunk_size(image_size: int, outputs_per_image: int = 1) -> int:
 def chunks(count: int, size: int) -> Iterator[np.ndarray]:
     """The numbers below `count`, `size` at a time."""
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def metered(chunks: Iterable[np.ndarray], total: int) -> Iterator[np.ndarray]:
+    """Pass chunks of per-image results through, showing progress."""
+    meter, done = Meter("images"), 0
+    try:
+        for chunk in chunks:
+            done += len(chunk)
+            meter.update(done, total, time.monotonic())
+            yield chunk
+    finally:
+        meter.close()
 
 
 def power_of_two_below(number: int) -> int:

@@ -45,7 +45,7 @@ class Views:
         return "plain" if self.name == "mirror" else f"{self.name} without mirroring"
 
     def of(self, backend: Backend) -> ViewSet:
-        size, crop = getattr(backend.decoding, "image_size", backend.decoding), backend.input_size
+        size, crop = backend.decoding.image_size, backend.input_size
         return _view_set(self.name, image_size=size, crop=crop, mirrored=self.mirrored)
 
     def ask(self, backend: Backend, pixels: np.ndarray) -> Answers:

@@ -3,22 +3,18 @@
 import dataclasses
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cifar_jax import metrics
-from cifar_jax.config import split_settings
-from cifar_jax.data import Split, fit_images, load_dataset, split_dataset
+from cifar_jax.data import Decoding, Split, fit_images
 from cifar_jax.errors import UserError
-from cifar_jax.inference.backend import CHUNK_OUTPUTS, Decoding, chunks
-from cifar_jax.inference.ensemble import Member
-from cifar_jax.inference.run import Run, match_classes
-from cifar_jax.progress import Meter
+from cifar_jax.inference.backend import CHUNK_OUTPUTS, chunks, metered
+from cifar_jax.inference.held_out import HeldOut, held_out, labelled
+from cifar_jax.inference.run import Run
 
-SPLITS = ("test", "val", "train")
 MOST_CHUNKS_AT_ONCE = 8
 
 
@@ -95,13 +91,15 @@ class Evaluation:
         return self.outcomes.true_probability
 
 
-def evaluate(run: Run, data: Any = None, split: str | None = None) -> Evaluation:
+def evaluate(
+    run: Run, data: Any = None, split: str | None = None, *, skip_unreadable: bool = False
+) -> Evaluation:
     """Score a run on its own data, another source, or `(images, labels)`.
 
     `split` is by default the test split, if there is one. On the validation split, each image of
     a k-fold run is scored by the fold that held it out.
     """
-    images = _held_out(run, data, split)
+    images = _images(run, data, split, skip_unreadable)
     return _evaluate(images.name, _share_out(run, images.splits, images.scorers))
 
 
@@ -111,16 +109,21 @@ def evaluate_split(run: Run, name: str, split: Split) -> Evaluation:
     return _evaluate(name, [_Share(run, np.arange(len(split)), {decoding: split})])
 
 
-def metered(chunks: Iterable[np.ndarray], total: int) -> Iterator[np.ndarray]:
-    """Pass chunks of per-image results through, showing progress."""
-    meter, done = Meter("images"), 0
-    try:
-        for chunk in chunks:
-            done += len(chunk)
-            meter.update(done, total, time.monotonic())
-            yield chunk
-    finally:
-        meter.close()
+def _images(run: Run, data: Any, split: str | None, skip: bool) -> HeldOut:
+    folders = run.member_folders
+    if len(folders) == len(run.members):
+        return held_out(folders, run.classes, data, split, skip_unreadable=skip)
+    if folders:
+        raise UserError("An ONNX file cannot be scored with run folders. Name one kind only.")
+    if data is None:
+        raise UserError("An ONNX file has no data of its own. Give labelled images with --data.")
+    files: list[Any] = [member.backend for member in run.members]
+
+    def trained_on(pictures: np.ndarray) -> np.ndarray:
+        return np.any([file.trained_on(pictures) for file in files], axis=0)
+
+    rules = [file.decoding for file in files]
+    return labelled(rules, run.classes, data, split, trained_on=trained_on, skip_unreadable=skip)
 
 
 def _share_out(run: Run, splits: Mapping[Decoding, Split], scorers: np.ndarray) -> list[_Share]:
@@ -180,35 +183,9 @@ def _take(shares: Sequence[_Share], places: np.ndarray) -> np.ndarray:
     return pictures
 
 
-def _old(member: Member, data: Any, name: str | None) -> tuple[str, Split]:  # OLD
-    dataset = load_dataset(data, member.backend.decoding)
-    fingerprints = member.folder.record()["fingerprints"] if member.folder else {}
-    if dataset.fingerprint == fingerprints.get("data.source"):
-        dataset = split_dataset(dataset, **split_settings(member.config))
-    name = name or next(name for name in SPLITS if getattr(dataset, name) is not None)
-    if getattr(dataset, name, None) is None:
-        raise UserError(f"{data} has no {name} split for this run.")
-    split = match_classes(getattr(dataset, name), dataset.class_names, member.backend.class_names)
-    return name, split.subset(np.flatnonzero(split.labels >= 0))
-
-
 def default_split(run: Run, data: str | None = None) -> str:  # OLD
-    return _old(run.members[0], data or run.config.data.source, None)[0]
+    return held_out(run.member_folders, run.classes, data).name
 
 
 def load_split(run: Run, name: str, data: str | None = None) -> Split:  # OLD
-    return _old(run.members[0], data or run.config.data.source, name)[1]
-
-
-def _held_out(run: Run, data: Any, name: str | None) -> Any:  # OLD
-    import types
-
-    found = [_old(m, data or run.config.data.source, name) for m in run.members]
-    splits = {}
-    for member, (_, split) in zip(run.members, found, strict=True):
-        rule = member.backend.decoding
-        joined = dataclasses.replace(split, pixels=splits[rule].pixels) if rule in splits else split
-        joined = splits[rule].join(joined) if rule in splits else split
-        splits[rule] = joined.subset(np.unique(joined.rows, return_index=True)[1])
-    scorers = np.stack([np.isin(splits[rule].rows, split.rows) for _, split in found])
-    return types.SimpleNamespace(name=found[0][0], splits=splits, scorers=scorers)
+    return held_out(run.member_folders, run.classes, data, name).splits[run.decodings[0]]

@@ -6,15 +6,18 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from cifar_jax import plugins
 from cifar_jax.config import assign, input_size
 from cifar_jax.config.settings import check
 from cifar_jax.errors import UserError
 from cifar_jax.inference.calibration import Calibration, fingerprint, trained_views
 from cifar_jax.inference.ensemble import Member, Views
 from cifar_jax.inference.net import Net, build_model
+from cifar_jax.models import named_code
 from cifar_jax.parallel import Devices
 from cifar_jax.runs.checkpoints import Checkpoints
 from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.pictures import decoding_of
 from cifar_jax.transforms.preprocess import Preprocess
 
 logger = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ def load_members(
         config = leaf.config()
         if precision is not None:
             assign(config, "precision", precision)
-        _refuse_unnamed_code(leaf, config.model.name, trusted)
+        _refuse_unnamed_code(leaf, config, trusted)
         net = _load_net(leaf, config, checkpoint, Devices.select(devices).local)
         members.append(calibrated(Member(net, Views(), leaf, config)))
     return members
@@ -70,24 +73,27 @@ def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
     return ready or leaves
 
 
-def _refuse_unnamed_code(folder: RunFolder, name: str, trusted: Sequence[str]) -> None:
-    if ":" in name and name not in trusted:
+def _refuse_unnamed_code(folder: RunFolder, config: ConfigDict, trusted: Sequence[str]) -> None:
+    code = [name for name in named_code(config.model) if not plugins.was_given(name)]
+    if not set(code) <= set(trusted):
+        flags = " ".join(f"--model={name}" for name in code)
         raise UserError(
-            f"{folder.path} uses the model {name}, and loading imports no code unasked. "
-            f'If you trust it, pass --model={name}, or model="{name}" in Python.'
+            f"{folder.path} uses {' and '.join(code)}, and loading imports no code unasked. "
+            f"If you trust it, pass {flags}, or model={code if code[1:] else code[0]!r} in Python."
         )
 
 
 def _load_net(
     folder: RunFolder, config: ConfigDict, checkpoint: str | int, devices: Devices
 ) -> Net:
-    class_names = tuple(folder.record()["class_names"])
+    record, dtype = folder.record(), devices.dtype(config.precision)
+    class_names = tuple(record["class_names"])
     return Net(
-        model=build_model(config, len(class_names), devices.dtype(config.precision)),
+        model=build_model(config, len(class_names), dtype, record.get("architecture")),
         variables=Checkpoints(folder.path, config.train.select).weights(checkpoint),
         preprocess=Preprocess.restore(folder.preprocess_arrays(), **config.preprocess),
         class_names=class_names,
-        decoding=config.data.image_size,
+        decoding=decoding_of(folder),
         input_size=input_size(config),
         devices=devices,
         config=config,  # OLD

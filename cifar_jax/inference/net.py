@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -11,13 +11,13 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from cifar_jax import metrics, parallel
-from cifar_jax.data import Split
+from cifar_jax.data import Decoding, Split
 from cifar_jax.errors import UserError
 from cifar_jax.inference import predict
-from cifar_jax.inference.backend import Decoding, chunk_size, chunks, plain, power_of_two_below
+from cifar_jax.inference.backend import chunk_size, chunks, plain, power_of_two_below
 from cifar_jax.inference.ensemble import Views
 from cifar_jax.models import create_model, prepared
-from cifar_jax.models.head import logits_and_features
+from cifar_jax.models.head import declares_head, logits_and_features
 from cifar_jax.parallel import Devices
 from cifar_jax.transforms.preprocess import Preprocess
 
@@ -27,11 +27,20 @@ MOST_BATCH_PIXELS = 2**19
 LEAST_BATCH = 8  # pays for reading the weights; only the bound on memory comes before it
 
 
-def build_model(config: ConfigDict, num_classes: int, dtype: Any) -> nn.Module:
+def build_model(
+    config: ConfigDict, num_classes: int, dtype: Any, architecture: Mapping[str, Any] | None = None
+) -> nn.Module:
+    """`architecture` is what a pretrained model's run keeps, so that it needs no hub."""
     options = config.model.to_dict()
-    for fixed in {"num_classes", "dtype", "axis_name"} & set(options):
+    for fixed in {"num_classes", "dtype", "axis_name", "architecture"} & set(options):
         raise UserError(f"model.{fixed} follows from the data, precision and devices. Remove it.")
-    return create_model(options.pop("name"), num_classes=num_classes, dtype=dtype, **options)
+    return create_model(
+        options.pop("name"),
+        num_classes=num_classes,
+        dtype=dtype,
+        architecture=architecture,
+        **options,
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +66,7 @@ class Net:
 
     @property
     def image_size(self) -> int:
-        return getattr(self.decoding, "image_size", self.decoding)
+        return self.decoding.image_size
 
     def inputs(self, pixels: Any) -> jax.Array:
         """What the model takes: the centre crop, preprocessed. It can be traced."""
@@ -101,7 +110,7 @@ class Net:
     def _replicated(self) -> Any:
         variables = self.variables
         # A user's model may hold our layers inside a scan, which knows of no further collection.
-        if self.devices.platform == "cpu" and type(self.model).__module__.startswith("cifar_jax."):
+        if self.devices.platform == "cpu" and declares_head(self.model):
             blank = np.zeros((1, self.input_size, self.input_size, 3), np.float32)
             variables = prepared.prepare_kernels(self.model, variables, blank)
         return self.devices.replicate((variables, self.preprocess, np.float32(self.temperature)))

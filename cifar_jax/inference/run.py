@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cifar_jax.config.settings import check
-from cifar_jax.data import Split, fit_images, read_images
+from cifar_jax.data import Decoding, Unreadable, fit_images, match_classes, read_images  # noqa: F401  # OLD
+from cifar_jax.data.images import as_batch, is_fitted
 from cifar_jax.errors import UserError
 from cifar_jax.files import local_path
-from cifar_jax.inference.backend import Backend, Decoding, chunk_size, chunks
+from cifar_jax.inference.backend import Backend, chunk_size
 from cifar_jax.inference.ensemble import Answers, Member, Views, combine
 
 if TYPE_CHECKING:
@@ -99,22 +100,23 @@ class Run:
         The columns are in the order of `class_names`.
         """
         none = np.zeros((0, len(self.classes)), np.float32)
-        return np.concatenate([none, *map(self.predict_decoded, self._decoded(images))])
+        return np.concatenate([none, *self.predict_chunks(images)])
 
     def features(self, images: Any) -> np.ndarray:
         """The same images to the float32 vectors [N, F] before the head; members side by side."""
-        return np.concatenate(
-            [
-                np.hstack([net.features(pixels[net.decoding]) for net in self.nets])
-                for pixels in self._decoded(images)
-            ]
-        )
+        nets = self.nets
 
-    def predict_files(self, paths: Sequence[Path]) -> Iterator[np.ndarray]:
-        """Probabilities of image files, in order, `chunk_size` at a time."""
-        readers = [read_images(paths, decoding, self.chunk_size) for decoding in self.decodings]
-        for pixels in zip(*readers, strict=True):
-            yield self.predict_decoded(dict(zip(self.decodings, pixels, strict=True)))
+        def of_chunk(pixels: Mapping[Decoding, np.ndarray]) -> np.ndarray:
+            return np.hstack([net.features(pixels[net.decoding]) for net in nets])
+
+        parts = list(map(of_chunk, self._decoded(images, None)))
+        return np.concatenate(parts or [of_chunk({r: fit_images([], r) for r in self.decodings})])
+
+    def predict_chunks(
+        self, images: Any, skipped: list[Unreadable] | None = None
+    ) -> Iterator[np.ndarray]:
+        """The rows of `predict`, some at a time. Given `skipped`, unreadable files go there."""
+        return map(self.predict_decoded, self._decoded(images, skipped))
 
     def predict_decoded(self, pixels: Mapping[Decoding, np.ndarray]) -> np.ndarray:
         """Probabilities [N, C] of one batch, given as uint8 [N, S, S, 3] by each of `decodings`."""
@@ -136,7 +138,7 @@ class Run:
         """How many images to predict at a time, so that pixels and answers fit in memory."""
         views = [len(member.views.of(member.backend).windows) for member in self.members]
         held = sum(views) if self.combine == "median" else max(views)
-        size = max(getattr(decoding, "image_size", decoding) for decoding in self.decodings)
+        size = max(decoding.image_size for decoding in self.decodings)
         return chunk_size(size, held * len(self.classes))
 
     @property
@@ -174,11 +176,19 @@ class Run:
             for names in (member.backend.class_names for member in self.members)
         ]
 
-    def _decoded(self, images: Any) -> Iterator[dict[Decoding, np.ndarray]]:
-        sized = {decoding: fit_images(images, decoding) for decoding in self.decodings}
-        count = len(sized[self.decodings[0]])
-        for rows in list(chunks(count, self.chunk_size)) or [np.arange(0)]:
-            yield {decoding: pixels[rows] for decoding, pixels in sized.items()}
+    def _decoded(
+        self, images: Any, skipped: list[Unreadable] | None
+    ) -> Iterator[dict[Decoding, np.ndarray]]:
+        images, size = as_batch(images), self.chunk_size
+        readers: list[Iterator[Any]] = []
+        for rule in self.decodings:
+            if is_fitted(images, rule):
+                readers.append(images[at : at + size] for at in range(0, len(images), size))
+            else:
+                readers.append(read_images(images, rule, size, skipped=skipped))
+                skipped = None if skipped is None else []  # the other rules find the same files
+        for pixels in zip(*readers, strict=True):
+            yield dict(zip(self.decodings, pixels, strict=True))
 
 
 def load(
@@ -258,16 +268,3 @@ def _refuse_different_classes(named: Sequence[tuple[Path, Member]]) -> None:
 
 def _only_in_folders(wanted: str) -> UserError:
     return UserError(f"An ONNX file gives probabilities only. For {wanted}, name the run's folder.")
-
-
-def match_classes(split: Split, its_names: Sequence[str], names: Sequence[str]) -> Split:
-    """The split with its labels renumbered to index `names`."""
-    numbers = {name: number for number, name in enumerate(names)}
-    used = [its_names[label] for label in np.unique(split.labels) if label >= 0]
-    if unknown := [name for name in used if name not in numbers]:
-        raise UserError(
-            f"The data has classes that the run does not know: {', '.join(unknown[:5])}. "
-            f"Classes are matched by name; rename them to the run's, such as {names[0]}."
-        )
-    table = np.array([*(numbers.get(name, -1) for name in its_names), -1], np.int32)
-    return dataclasses.replace(split, labels=table[split.labels])

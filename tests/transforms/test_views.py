@@ -7,7 +7,7 @@ from PIL import Image
 
 from cifar_jax.config.settings import VIEWS
 from cifar_jax.errors import UserError
-from cifar_jax.transforms.views import take_windows, view_set
+from cifar_jax.transforms.views import centre_window, take_windows, view_set
 
 IMAGE = np.random.default_rng(0).random((32, 32, 3), np.float32)
 
@@ -103,3 +103,19 @@ def test_mistakes_name_the_remedy():
         view_set("plain", image_size=32, crop=117)
     with pytest.raises(UserError, match="Did you mean zero"):
         take_windows(IMAGE[None], [0, 0, 32, 0], size=32, pad_mode="zeros")
+
+
+def test_a_set_without_mirrors_keeps_its_proportions():
+    views = view_set("shifts", image_size=32, mirrored=False)
+    assert views.windows.tolist() == [[shift, shift, 32, 0] for shift in (0, -1, 1)]
+    assert views.weights.tolist() == [0.5, 0.25, 0.25]
+
+
+@pytest.mark.parametrize(("name", "crop"), [("shifts", 32), ("shifts", 25), ("crops36", 23)])
+def test_centring_a_window_shows_what_cutting_it_would(name, crop):
+    pixels, margin = (IMAGE * 255).astype(np.uint8), (32 - crop) // 2
+    for window in view_set(name, image_size=32, crop=crop).windows:
+        moved = centre_window(pixels[None], window, crop)[0]
+        assert (moved.dtype, moved.shape) == (np.uint8, pixels.shape)
+        centre = moved[margin : margin + crop, margin : margin + crop]
+        np.testing.assert_allclose(centre, reference(pixels, window, crop), atol=0.501)
