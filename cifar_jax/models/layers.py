@@ -13,10 +13,10 @@ from jax import lax
 from cifar_jax.models.dropout import Dropout
 from cifar_jax.models.normalization import BatchNorm, batch_statistics
 from cifar_jax.models.prepared import multiply
-from cifar_jax.ops.backend import plain_xla, wants_plain
-from cifar_jax.ops.conv import Axis, Convolution, Product
+from cifar_jax.ops.backend import plain_xla
+from cifar_jax.ops.conv import Convolution, Depthwise, Product
 from cifar_jax.ops.pooling import max_pool
-from cifar_jax.ops.winograd import Winograd
+from cifar_jax.ops.tiles import Axis
 
 __all__ = [
     "BatchNorm",
@@ -29,6 +29,8 @@ __all__ = [
     "plain_xla",
 ]
 
+TINY = 2**15  # A layer with fewer products for each image is left to XLA, which compiles sooner.
+
 
 def convolve(
     x: jax.Array,
@@ -36,46 +38,52 @@ def convolve(
     strides: Sequence[int] = (1, 1),
     padding: str | Sequence[tuple[int, int]] = "SAME",
 ) -> jax.Array:
-    """Convolves `x` [N, H, W, C] with `kernel` [h, w, C, K], in the type of `x`."""
-    return _method(x, kernel, strides, padding)(x, kernel)
+    """Convolves `x` [N, H, W, C] with `kernel` [h, w, C, K], in the type of `x`.
+
+    A kernel [h, w, 1, C] convolves each channel by itself.
+    """
+    function = _convolution(x, kernel, strides, padding)
+    return function.plain(x, kernel) if _is_tiny(function, kernel) else function(x, kernel)
 
 
-def _method(x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any) -> Convolution:
-    sizes, window, (channels, features) = x.shape[1:3], kernel.shape[:2], kernel.shape[2:]
+def _convolution(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any) -> Convolution:
+    sizes, window, channels = x.shape[1:3], kernel.shape[:2], x.shape[3]
     if isinstance(padding, str):
         padding = lax.padtype_to_pads(sizes, window, strides, padding)
     height, width = map(Axis, sizes, window, strides, [(low, high) for low, high in padding])
-    if wants_plain(x, kernel) or tuple(strides) != (1, 1):
-        return Convolution(height, width)
-    outputs = (height.outputs, width.outputs)
-    if window in ((3, 3), (5, 5)) and min(channels, features) >= 16 and min(outputs) > 1:
-        return Winograd(height, width)
-    return Convolution(height, width)
+    kind = Convolution if kernel.shape[2] == channels else Depthwise
+    return kind(height, width, channels, kernel.shape[3])
+
+
+def _is_tiny(function: Convolution, kernel: jax.Array) -> bool:
+    outputs = (function.height.outputs, function.width.outputs)
+    if any(map(jax.export.is_symbolic_dim, outputs)):
+        return False
+    return min(outputs) < 1 or math.prod(outputs) * kernel.size < TINY
 
 
 class Conv(nn.Conv):
-    """`nn.Conv`, which on CPUs runs as matrix products when it is 2-D, undilated and ungrouped."""
+    """`nn.Conv`, with kernels for CPUs when it is 2-D, undilated, and ungrouped or depthwise."""
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         if not self._is_usual(inputs):
             return super().__call__(inputs)
-        shape = (*self.kernel_size, inputs.shape[-1], self.features)  # type: ignore[misc]
-        x, kernel, bias = _operands(self, inputs, shape)
+        channels = inputs.shape[-1] // self.feature_group_count
+        x, kernel, bias = _operands(self, inputs, (*self.kernel_size, channels, self.features))  # type: ignore[misc]
         strides = np.broadcast_to(self.strides or 1, 2).tolist()
-        method = _method(x, kernel, strides, canonicalize_padding(self.padding, 2))
-        outputs = (method.height.outputs, method.width.outputs)
-        if wants_plain(x, kernel) or min(outputs) < 1 or math.prod(outputs) * kernel.size < 2**15:
-            y = method.plain(x, kernel)
-        else:
-            y = multiply(self, method, x, kernel)
+        function = _convolution(x, kernel, strides, canonicalize_padding(self.padding, 2))
+        tiny = _is_tiny(function, kernel)
+        y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
         return y if bias is None else (y + bias).astype(y.dtype)
 
     @nn.nowrap
     def _is_usual(self, inputs: jax.Array) -> bool:
+        groups = self.feature_group_count
         dilations = jax.tree.leaves((self.input_dilation, self.kernel_dilation))
         return (
-            (inputs.ndim, np.size(self.kernel_size), self.feature_group_count) == (4, 2, 1)
+            (inputs.ndim, np.size(self.kernel_size)) == (4, 2)
+            and (groups == 1 or groups == inputs.shape[-1] == self.features)
             and all(dilation == 1 for dilation in dilations)
             and self.padding not in ("CIRCULAR", "REFLECT", "CAUSAL")
             and self.mask is self.precision is self.conv_general_dilated is None
@@ -90,7 +98,9 @@ class Dense(nn.Dense):
         if not (self.precision is self.dot_general is None):
             return super().__call__(inputs)
         x, kernel, bias = _operands(self, inputs, (inputs.shape[-1], self.features))
-        y = multiply(self, Product(), x, kernel)
+        function = Product(*kernel.shape)
+        tiny = math.prod(x.shape[1:-1]) * kernel.size < TINY // 8
+        y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
         return y if bias is None else (y + bias).astype(y.dtype)
 
 

@@ -7,19 +7,20 @@ of those, to any order, is again one of the three.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 from jax.typing import DTypeLike
 
-from cifar_jax.ops.backend import wants_plain
+from cifar_jax.ops.backend import implement, result_type, wants_plain
+from cifar_jax.ops.machine import Machine, current
 
 X, W, Y = range(3)
 
 
+@dataclasses.dataclass(frozen=True)
 class Bilinear:
     """Subclasses are frozen dataclasses, and give `plain` and its three forms for CPUs.
 
@@ -27,12 +28,14 @@ class Bilinear:
     The forms for CPUs may return any float type, and are never differentiated themselves.
     """
 
+    machine: Machine = dataclasses.field(default_factory=current, kw_only=True)  # type: ignore[assignment]
+
     def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """The definition, in XLA's own operations. Accelerators run it and its transposes."""
         raise NotImplementedError
 
     def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        raise NotImplementedError
+        return self.forward_prepared(x, self.prepare(w, x.dtype))
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -89,21 +92,6 @@ def _elsewhere(a: Any, b: Any, *, function: Bilinear, types: Any, result: int) -
     return jax.linear_transpose(linear, types[result])(b)[0]
 
 
-def _eagerly(a: Any, b: Any, **params: Any) -> jax.Array:
-    with jax.disable_jit(False):
-        return _compiled(a, b, **params)
-
-
-@functools.partial(jax.jit, static_argnames=("function", "types", "result"))
-def _compiled(a: Any, b: Any, **params: Any) -> jax.Array:
-    return _primitive.bind(a, b, **params)
-
-
-def _result_type(a: Any, b: Any, *, function: Bilinear, types: Any, result: int) -> Any:
-    shape, dtype = types[result].shape, types[result].dtype
-    return jax.core.ShapedArray(shape, dtype, sharding=a.sharding.update(spec=jax.P()))
-
-
 def _transpose(cotangent: Any, a: Any, b: Any, *, result: int, **params: Any) -> list[Any]:
     values = [a, b]
     values.insert(result, ad.instantiate_zeros(cotangent))
@@ -122,8 +110,7 @@ def _batch(operands: Any, axes: Any, *, function: Bilinear, types: Any, result: 
 
 
 _primitive = Primitive("bilinear")
-_primitive.def_impl(_eagerly)
-_primitive.def_abstract_eval(_result_type)
+_primitive.def_abstract_eval(lambda a, b, *, function, types, result: result_type(a, types[result]))
 ad.defjvp(
     _primitive,
     lambda da, a, b, **params: _primitive.bind(da, b, **params),
@@ -131,5 +118,4 @@ ad.defjvp(
 )
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, mlir.lower_fun(_elsewhere, multiple_results=False))
-mlir.register_lowering(_primitive, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+implement(_primitive, _on_cpu, _elsewhere)

@@ -1,82 +1,32 @@
-"""Dense and convolution layers as matrix products, which is what XLA does well on CPUs."""
+"""Dense and convolution layers as bilinear functions, and which kernels compute each on a CPU."""
 
 import dataclasses
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from cifar_jax.ops.backend import stored
 from cifar_jax.ops.bilinear import Bilinear
-from cifar_jax.ops.cpu_ops import (
-    matmul,
-    matmul_over_rows,
-    matmul_transposed,
-    mix,
-    operand,
-    pack,
-    unfused,
-    unpack,
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Product(Bilinear):
-    """Rows `x` [..., C] times a matrix `w` [C, K]."""
-
-    def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return x @ w.astype(x.dtype)
-
-    def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return matmul(_rows(x), operand(w, x.dtype)).reshape(*x.shape[:-1], -1)
-
-    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        return matmul_transposed(_rows(dy), operand(w, dy.dtype)).reshape(*dy.shape[:-1], -1)
-
-    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        return matmul_over_rows(_rows(x), _rows(dy))
-
-    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
-        """[K, C], which a product of few rows reads from memory in order."""
-        return operand(w, dtype).T
-
-    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
-        return matmul_transposed(_rows(x), prepared).reshape(*x.shape[:-1], -1)
-
-
-def _rows(x: jax.Array) -> jax.Array:
-    return operand(x, x.dtype).reshape(-1, x.shape[-1])
-
-
-@dataclasses.dataclass(frozen=True)
-class Axis:
-    """How a convolution's window moves along the height or the width of its input."""
-
-    size: int
-    window: int
-    stride: int
-    padding: tuple[int, int]
-
-    @property
-    def outputs(self) -> int:
-        return (self.size + sum(self.padding) - self.window) // self.stride + 1
-
-    def cutter(self, count: int, length: int, step: int) -> np.ndarray:
-        """The 0/1 matrix [count, length, size] that cuts the padded axis into runs."""
-        positions = step * np.arange(count)[:, None] + np.arange(length) - self.padding[0]
-        return (positions[..., None] == np.arange(self.size)).astype(float)
+from cifar_jax.ops.convolution_kernels import Forward, Pack, WeightGradient
+from cifar_jax.ops.sliding import DepthwiseGradient, DepthwiseSum, Fold
+from cifar_jax.ops.tiles import Axis, Windows, Winograd
 
 
 @dataclasses.dataclass(frozen=True)
 class Convolution(Bilinear):
     """Images `x` [N, H, W, C] convolved with a kernel `w` [h, w, C, K].
 
-    On CPUs each window is copied into a row, and the rows are multiplied by the kernel.
+    The method depends on the layer's shape alone, so an image's result is the same in any batch.
     """
 
     height: Axis
     width: Axis
+    channels: int
+    features: int
 
     def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
         return lax.conv_general_dilated(
@@ -85,53 +35,113 @@ class Convolution(Bilinear):
             window_strides=(self.height.stride, self.width.stride),
             padding=(self.height.padding, self.width.padding),
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=self.channels // w.shape[2],
         )
 
-    def forward(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return Product().forward(self._unfold(x), w.reshape(-1, w.shape[-1]))
-
-    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        patches = Product().input_gradient(w.reshape(-1, w.shape[-1]), dy)
-        return self._fold(patches, dy.dtype)
-
-    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        dw = Product().weight_gradient(self._unfold(x), dy)
-        return dw.reshape(self.height.window, self.width.window, x.shape[-1], dy.shape[-1])
+    def method(self, images: int) -> Windows:
+        axes = (self.height, self.width)
+        suits = all(a.stride == 1 and a.window in (3, 5) and a.outputs > 1 for a in axes)
+        # With few channels, Winograd's transforms cost more than the products that they save.
+        kind = Winograd if suits and min(self.channels, self.features) >= 16 else Windows
+        return kind(images, *axes, self.channels, self.features)
 
     def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return Product().prepare(w.reshape(-1, w.shape[-1]), dtype)
+        return self._pack(self.method(1), w, dtype, backward=False)
 
     def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
-        return Product().forward_prepared(self._unfold(x), prepared)
+        return self._multiply(self.method(len(x)), x, prepared)
 
-    def _cutters(self) -> list[np.ndarray]:
-        return [
-            axis.cutter(axis.outputs, axis.window, axis.stride).reshape(-1, axis.size)
-            for axis in (self.height, self.width)
-        ]
+    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
+        height, width, method = self.height, self.width, self.method(len(dy))
+        if isinstance(method, Winograd):
+            method = Winograd(
+                len(dy), height.reversed(), width.reversed(), self.features, self.channels
+            )
+            return self._multiply(method, dy, self._pack(method, w, dy.dtype, backward=True))
+        # Each window's gradient is a product. Then the windows are added where they overlap.
+        depth = method.taps * self.channels
+        method = Windows(len(dy), Axis(height.outputs), Axis(width.outputs), self.features, depth)
+        windows = self._multiply(method, dy, self._pack(method, w, dy.dtype, backward=True))
+        if (height, width) == (method.height, method.width):
+            return windows
+        fold = Fold(
+            self.machine, len(dy), height, width, self.channels, windows.dtype, backward=True
+        )
+        return fold(windows)[0]
 
-    def _unfold(self, x: jax.Array) -> jax.Array:
-        """Maps images [N, H, W, C] to their windows [N, H', W', h * w * C]."""
-        down, across = self._cutters()
-        dtype, count = x.dtype, len(x)
-        rows, columns = self.height.outputs, self.width.outputs
+    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        dtype = stored(self.machine, x.dtype)
+        kernel = WeightGradient(self.machine, self.method(len(x)), dtype)
+        return sum_parts(kernel(x.astype(dtype), dy.astype(dtype))[0])
 
-        def cut_down(x: jax.Array) -> jax.Array:
-            x = mix(down, x, 1, dtype).reshape(count, rows, self.height.window, columns, -1)
-            return unpack(x).swapaxes(2, 3)
+    def _pack(
+        self, method: Windows, w: jax.Array, dtype: DTypeLike, *, backward: bool
+    ) -> jax.Array:
+        method = dataclasses.replace(method, images=1)
+        return Pack(self.machine, method, stored(self.machine, dtype), backward)(
+            w.astype(jnp.float32)
+        )[0]
 
-        x = unfused(lambda x: mix(across, x, 2, dtype), pack(x, dtype))
-        x = unfused(cut_down, x.reshape(count, self.height.size, columns, -1))
-        return x.reshape(count, rows, columns, -1)
+    def _multiply(self, method: Windows, x: jax.Array, packed: jax.Array) -> jax.Array:
+        dtype = stored(self.machine, x.dtype)
+        return Forward(self.machine, method, dtype)(x.astype(dtype), packed)[0]
 
-    def _fold(self, patches: jax.Array, dtype: jnp.dtype) -> jax.Array:
-        """The transpose of `_unfold`: adds each window back where it came from."""
-        down, across = self._cutters()
-        count, rows, columns, _ = patches.shape
 
-        def add_down(x: jax.Array) -> jax.Array:
-            x = x.reshape(count, rows, columns, self.height.window, -1).swapaxes(2, 3)
-            return mix(down.T, x.reshape(count, len(down), columns, -1), 1, dtype)
+@dataclasses.dataclass(frozen=True)
+class Depthwise(Convolution):
+    """Each channel convolved by itself, with a kernel `w` [h, w, 1, C]."""
 
-        x = unfused(add_down, patches).reshape(count, self.height.size, len(across), -1)
-        return unfused(lambda x: unpack(mix(across.T, x, 2, dtype)), x)
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return w.astype(jnp.float32)
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
+        kernel = DepthwiseSum(*self._shape(x))
+        return kernel(x.astype(kernel.dtype), prepared)[0]
+
+    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
+        kernel = DepthwiseSum(*self._shape(dy), backward=True)
+        return kernel(dy.astype(kernel.dtype), w.astype(jnp.float32))[0]
+
+    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        kernel = DepthwiseGradient(*self._shape(x))
+        return sum_parts(kernel(x.astype(kernel.dtype), dy.astype(kernel.dtype))[0])
+
+    def _shape(self, x: jax.Array) -> tuple[Any, ...]:
+        dtype = stored(self.machine, x.dtype)
+        return self.machine, len(x), self.height, self.width, self.channels, dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Product(Bilinear):
+    """Rows `x` [..., C] times a matrix `w` [C, K]: on CPUs, a convolution of one-pixel images."""
+
+    channels: int
+    features: int
+
+    def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        return x @ w.astype(x.dtype)
+
+    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return self._pointwise.prepare(w, dtype)
+
+    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
+        return self._pointwise.forward_prepared(_images(x), prepared).reshape(*x.shape[:-1], -1)
+
+    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
+        return self._pointwise.input_gradient(w, _images(dy)).reshape(*dy.shape[:-1], -1)
+
+    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
+        return self._pointwise.weight_gradient(_images(x), _images(dy))[0, 0]
+
+    @property
+    def _pointwise(self) -> Convolution:
+        return Convolution(Axis(1), Axis(1), self.channels, self.features, machine=self.machine)
+
+
+def _images(rows: jax.Array) -> jax.Array:
+    return rows.reshape(math.prod(rows.shape[:-1]), 1, 1, -1)
+
+
+def sum_parts(parts: jax.Array) -> jax.Array:
+    """The sum over the first axis. Written out, it joins the loop of whatever uses it."""
+    return sum(parts[1:], parts[0]) if len(parts) <= 32 else parts.sum(0)

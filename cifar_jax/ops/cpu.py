@@ -1,11 +1,11 @@
 """Settings of the whole process that make XLA faster on CPUs."""
 
-import contextlib
 import ctypes
 import functools
 import os
 import platform
-from pathlib import Path
+
+from cifar_jax.ops import machine
 
 # Parameters of glibc's mallopt, from malloc.h, and the default of the second.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -38,7 +38,6 @@ def tune_process() -> None:
 
 
 def has_fast_bfloat16() -> bool:
-    """Whether this CPU is known to multiply bfloat16 matrices faster than float32 ones."""
-    with contextlib.suppress(OSError):
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
-    return False
+    """Whether the kernels multiply bfloat16 faster than float32 on this CPU."""
+    target = machine.current()
+    return target is not None and target.has_bfloat16

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 
 import flax.linen as nn
 import jax
@@ -10,27 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from cifar_jax.ops.backend import wants_plain
+from cifar_jax.ops.backend import Forms, stored, wants_plain
 from cifar_jax.ops.bilinear import Bilinear
-from cifar_jax.ops.cpu_ops import take, unfused
+from cifar_jax.ops.sliding import Maxima, Unpool
+from cifar_jax.ops.tiles import Axis
 
-Pair = tuple[int, ...]  # Down and across.
 
-
-def max_pool(x: jax.Array, window: int, *, stride: int = 2, ceil: bool = False) -> jax.Array:
+def max_pool(
+    x: jax.Array, window: int, *, stride: int = 2, ceil: bool = False, padding: int = 0
+) -> jax.Array:
     """Takes the maximum of each square window of `x` [N, H, W, C].
 
-    A last window that sticks out is dropped, or with `ceil` kept. Of equal values, the first in
-    the window gets the gradient.
+    A last window that sticks out is dropped, or with `ceil` kept. `padding` adds pixels on every
+    side that never win. Of equal values, the first in the window gets the gradient.
     """
-    padding = [(0, _overhang(side, window, stride) if ceil else 0) for side in x.shape[1:3]]
-    x = jnp.pad(x, [(0, 0), *padding, (0, 0)], constant_values=-np.inf) if ceil else x
-    if wants_plain(x) or window > min(*x.shape[1:3], 255):  # The winner's index is a byte.
-        return nn.max_pool(x, (window, window), (stride, stride))
-    if window <= 2:
-        return _pool(x, (window, window), (stride, stride))
+    pads = [
+        (padding, padding + (_overhang(side + 2 * padding, window, stride) if ceil else 0))
+        for side in x.shape[1:3]
+    ]
+    height, width = (
+        Axis(side, window, stride, pad) for side, pad in zip(x.shape[1:3], pads, strict=True)
+    )
+    # The winner's place is a byte.
+    if wants_plain(x) or window > 16 or min(height.outputs, width.outputs) < 1:
+        return nn.max_pool(_padded(x, pads, -np.inf), (window, window), (stride, stride))
+    if window <= 3:
+        return _pool(x, _Pick(height, width))
     # An axis at a time, which takes fewer comparisons.
-    return _pool(_pool(x, (1, window), (1, stride)), (window, 1), (stride, 1))
+    return _pool(_pool(x, _Pick(Axis(height.size), width)), _Pick(height, Axis(width.outputs)))
 
 
 def _overhang(side: int, window: int, stride: int) -> int:
@@ -41,42 +47,8 @@ def _overhang(side: int, window: int, stride: int) -> int:
     return extra if extra < window else 0
 
 
-def _candidates(x: jax.Array, window: Pair, stride: Pair) -> list[jax.Array]:
-    """For each place in the window, row by row, its value in every window: [N, H', W', C]."""
-    count, height, width, channels = x.shape
-    return [
-        lax.slice(
-            x,
-            (0, row, column, 0),
-            (count, height - window[0] + row + 1, width - window[1] + column + 1, channels),
-            (1, *stride, 1),
-        )
-        for row, column in np.ndindex(window)
-    ]
-
-
-def _maxima(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
-    return functools.reduce(jnp.maximum, _candidates(x, window, stride))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _pool(x: jax.Array, window: Pair, stride: Pair) -> jax.Array:
-    """What prediction runs. Fused with the layers before, it would redo them for each window."""
-    find = functools.partial(_maxima, window=window, stride=stride)
-    return lax.platform_dependent(x, cpu=functools.partial(unfused, find), default=find)
-
-
-@_pool.defjvp
-def _pool_jvp(
-    window: Pair, stride: Pair, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (x,), (dx,) = primals, tangents
-    best, *others = _candidates(lax.stop_gradient(x), window, stride)
-    winners = jnp.zeros(best.shape, jnp.uint8)
-    for place, value in enumerate(others, 1):
-        winners = jnp.where(value > best, place, winners)
-        best = jnp.maximum(best, value)
-    return _pool(x, window, stride), _Pick(x.shape[1:3], window, stride)(dx, winners)
+def _padded(x: jax.Array, pads: list[tuple[int, int]], fill: float) -> jax.Array:
+    return jnp.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill) if np.any(pads) else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,51 +58,66 @@ class _Pick(Bilinear):
     It is linear in `x` only, which is enough: an integer has no gradient.
     """
 
-    size: Pair
-    window: Pair
-    stride: Pair
+    height: Axis
+    width: Axis
+
+    def candidates(self, x: jax.Array, fill: float) -> list[jax.Array]:
+        """For each place in the window, row by row, its value in every window: [N, H', W', C]."""
+        height, width = self.height, self.width
+        x = _padded(x, [height.padding, width.padding], fill)
+        ends = [(axis.outputs - 1) * axis.stride + 1 for axis in (height, width)]
+        return [
+            lax.slice(
+                x,
+                (0, row, column, 0),
+                (len(x), row + ends[0], column + ends[1], x.shape[3]),
+                (1, height.stride, width.stride, 1),
+            )
+            for row, column in np.ndindex(height.window, width.window)
+        ]
 
     def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        candidates = enumerate(_candidates(x, self.window, self.stride))
+        candidates = enumerate(self.candidates(x, 0))
         return functools.reduce(jnp.add, (jnp.where(w == place, c, 0) for place, c in candidates))
 
     forward = plain
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        """Each pixel visits the few windows that cover it, and adds up those that it won."""
-        if self.window == self.stride and self.size == tuple(
-            np.multiply(self.stride, w.shape[1:3])
-        ):
-            # The windows tile the map, so each can simply be spread over its own pixels.
-            return unfused(self._spread, w, dy).reshape(len(dy), *self.size, -1)
-        covers = list(map(_covers, self.size, self.window, self.stride, dy.shape[1:3]))
-
-        def collect(w: jax.Array, dy: jax.Array) -> jax.Array:
-            terms = []
-            for (rows, down), (columns, across) in itertools.product(*covers):
-                inside = (down[:, None] >= 0) & (across >= 0)
-                place = np.where(inside, down[:, None] * self.window[1] + across, 255)
-                winner, gradient = (take(take(a, rows, 1), columns, 2) for a in (w, dy))
-                terms.append(jnp.where(winner == place[..., None].astype(np.uint8), gradient, 0))
-            return functools.reduce(jnp.add, terms)
-
-        return unfused(collect, w, dy)
-
-    def _spread(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        places = np.arange(np.prod(self.window), dtype=np.uint8).reshape(self.window)
-        won = w[:, :, None, :, None] == places[:, None, :, None]
-        return jnp.where(won, dy[:, :, None, :, None], 0)
+        dtype = stored(self.machine, dy.dtype)
+        kernel = Unpool(self.machine, len(dy), self.height, self.width, dy.shape[3], dtype, True)
+        return kernel(w, dy.astype(dtype))[0]
 
 
-def _covers(size: int, window: int, stride: int, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The last window over each pixel of an axis, then the one before it, and so on.
+@dataclasses.dataclass(frozen=True)
+class _Search(Forms):
+    """Each window's maximum and, if asked, its place."""
 
-    Each comes as the window's number and the pixel's place in it, -1 where there is none.
-    """
-    pixels, covers = np.arange(size), []
-    for back in range(-(-window // stride)):
-        number = pixels // stride - back
-        place = pixels - number * stride
-        exists = (number >= 0) & (number < count) & (place < window)
-        covers.append((number.clip(0, count - 1), np.where(exists, place, -1)))
-    return covers
+    pick: _Pick
+    winners: bool
+
+    def plain(self, x: jax.Array) -> list[jax.Array]:  # type: ignore[override]
+        best, *others = self.pick.candidates(x, -np.inf)
+        winners = jnp.zeros(best.shape, jnp.uint8)
+        for place, value in enumerate(others, 1):
+            winners = jnp.where(value > best, place, winners)
+            best = jnp.maximum(best, value)
+        return [best, winners][: 1 + self.winners]
+
+    def on_cpu(self, x: jax.Array) -> list[jax.Array]:  # type: ignore[override]
+        pick, dtype = self.pick, stored(self.pick.machine, x.dtype)
+        shape = len(x), pick.height, pick.width, x.shape[3]
+        best, *winners = Maxima(pick.machine, *shape, dtype, winners=self.winners)(x.astype(dtype))
+        return [best.astype(x.dtype), *winners]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _pool(x: jax.Array, pick: _Pick) -> jax.Array:
+    return _Search(pick, winners=False)(x)[0]
+
+
+@_pool.defjvp
+def _pool_jvp(
+    pick: _Pick, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    best, winners = _Search(pick, winners=True)(*primals)
+    return best, pick(*tangents, winners)

@@ -1,7 +1,5 @@
 """The fast convolution and dense layers against XLA's own, under every transformation."""
 
-import re
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,17 +9,16 @@ from jax import lax
 
 from cifar_jax.models import prepared
 from cifar_jax.models.layers import Conv, Dense, convolve, plain_xla
-from cifar_jax.ops import winograd
 
-# Height, width, channels, features, window, stride, padding, and the method that this must take.
+# Height, width, channels, features, window, stride, and padding.
 SHAPES = {
-    "four by four tiles": (8, 7, 16, 24, 3, 1, "SAME", "Winograd"),
-    "small tiles, uneven padding": (7, 4, 24, 16, 3, 1, ((1, 0), (0, 0)), "Winograd"),
-    "five by five": (5, 6, 16, 16, 5, 1, ((3, 3), (2, 2)), "Winograd"),
-    "three channels": (9, 10, 3, 16, 3, 1, "SAME", "Convolution"),
-    "strided": (15, 12, 3, 24, 8, 2, "VALID", "Convolution"),
-    "strided pointwise": (9, 8, 48, 40, 1, 2, "SAME", "Convolution"),
-    "pointwise": (5, 6, 48, 40, 1, 1, "SAME", "Product"),
+    "four by four tiles": (8, 7, 16, 24, 3, 1, "SAME"),
+    "small tiles, uneven padding": (7, 4, 24, 16, 3, 1, ((1, 0), (0, 0))),
+    "five by five": (5, 6, 16, 16, 5, 1, ((3, 3), (2, 2))),
+    "three channels": (9, 10, 3, 16, 3, 1, "SAME"),
+    "strided": (15, 12, 3, 24, 8, 2, "VALID"),
+    "strided pointwise": (9, 8, 48, 40, 1, 2, "SAME"),
+    "pointwise": (5, 6, 48, 40, 1, 1, "SAME"),
 }
 TOLERANCE = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 2e-2}
 
@@ -43,7 +40,7 @@ def reference(x, w, strides=(1, 1), padding="SAME"):
 
 
 def check_against_xla(name, dtype):
-    height, width, channels, features, window, stride, padding, method = SHAPES[name]
+    height, width, channels, features, window, stride, padding = SHAPES[name]
     x = normal(3, height, width, channels).astype(jnp.dtype(dtype))
     w = normal(window, window, channels, features)
     geometry = (stride, stride), padding
@@ -52,7 +49,7 @@ def check_against_xla(name, dtype):
         y, pull_back = jax.vjp(lambda x, w: function(x, w, *geometry), x, jnp.asarray(w))
         return y, *pull_back(normal(*y.shape).astype(y.dtype))
 
-    assert f"function={method}(" in str(jax.make_jaxpr(lambda: convolve(x, w, *geometry))())
+    assert "@Forward_" in jax.jit(lambda x, w: convolve(x, w, *geometry)).lower(x, w).as_text()
     actual = jax.jit(lambda x: value_and_gradients(convolve, x))(x)
     expected = jax.jit(lambda x: value_and_gradients(reference, x))(x.astype(np.float32))
     assert [part.dtype for part in actual] == [dtype, dtype, "float32"]
@@ -70,52 +67,34 @@ def test_half_precision_is_close(name, dtype):
     check_against_xla(name, dtype)
 
 
-def test_large_layers_go_a_column_at_a_time_to_the_same_result(monkeypatch):
-    monkeypatch.setattr(winograd, "CACHED_VALUES", 0)
-    x, w = normal(2, 6, 9, 16), normal(3, 3, 16, 20)
-    fast, plain = (
-        jax.jit(jax.value_and_grad(lambda x, w, f=f: jnp.square(f(x, w)).sum(), (0, 1)))
-        for f in (convolve, reference)
-    )
-    assert "stablehlo.while" in fast.lower(x, w).as_text()
-    assert_close(fast(x, w), plain(x, w))
-
-
-@pytest.mark.parametrize("cached_values", [0, winograd.CACHED_VALUES])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", ["small tiles, uneven padding", "strided", "pointwise"])
-def test_prepared_kernels_give_the_same_result(name, dtype, cached_values, monkeypatch):
-    monkeypatch.setattr(winograd, "CACHED_VALUES", cached_values)
-    height, width, channels, features, window, stride, padding, _ = SHAPES[name]
+def test_prepared_kernels_give_the_same_result(name, dtype):
+    height, width, channels, features, window, stride, padding = SHAPES[name]
 
     class Net(nn.Module):
         @nn.compact
         def __call__(self, x, *, train):
             x = Conv(features, (window, window), stride, padding, dtype=dtype)(x)
-            return Dense(7, dtype=dtype)(x.reshape(len(x), -1))
+            return Dense(70, dtype=dtype)(x.reshape(len(x), -1))
 
     net, x = Net(), normal(3, height, width, channels)
     variables = jax.jit(net.init, static_argnames="train")(jax.random.key(0), x, train=False)
     expected = jax.jit(net.apply, static_argnames="train")(variables, x, train=False)
     kernels = prepared.prepare_kernels(net, variables, x[:1])
     unusable = jax.tree.map(lambda leaf: leaf * (np.nan if leaf.ndim > 1 else 1), variables)
-
-    @jax.jit
-    def predict(variables, x):
-        with prepared.prepared_kernels():
-            return net.apply(variables, x, train=False)
+    predict = jax.jit(lambda variables, x: net.apply(variables, x, train=False))
 
     for count in (1, 3):
-        actual = predict({**unusable, **kernels}, x[:count])
+        actual = predict({**kernels, **unusable}, x[:count])
         assert actual.dtype == dtype
-        assert_close(actual, np.float32(expected[:count]), TOLERANCE[dtype] / 4)
+        np.testing.assert_array_equal(actual, expected[:count])
 
 
 def test_a_layer_whose_kernel_was_not_prepared_still_runs():
     layer, x, w = Conv(16, (3, 3), use_bias=False), normal(2, 8, 8, 16), normal(3, 3, 16, 16)
     variables = {"params": {"kernel": w}, prepared.COLLECTION: {}}  # as after `plain_xla`
-    with prepared.prepared_kernels():
-        assert_close(layer.apply(variables, x), reference(x, w))
+    assert_close(layer.apply(variables, x), reference(x, w))
 
 
 def loss(function, w, x):
@@ -196,14 +175,6 @@ def test_bfloat16_hides_no_overflow(bad):
     y = np.float32(jax.jit(convolve)(x, normal(3, 3, 16, 16)))
     assert not np.isfinite(y[0, :3, :3]).any()
     assert np.isfinite(y[1]).all()
-
-
-def test_the_gradients_share_the_transforms_of_the_forward_pass():
-    step = jax.jit(jax.value_and_grad(lambda w, x: loss(convolve, w, x), (0, 1)))
-    text = step.lower(normal(3, 3, 16, 16), normal(2, 4, 4, 16)).compile().as_text()
-    # Two passes each take x, w and dy to the points and y, dx and dw back. Add three products and
-    # a transpose.
-    assert len(re.findall(r'call\(.*inlineable="false"', text)) == 16
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
