@@ -43,7 +43,7 @@ class _Products(Kernel):
         return math.ceil(self.method.features / self.width)
 
     def spaced(self, count: int) -> int:
-        """Room for `count` elements in an odd number of lines, lest strides collide in the cache."""
+        """Room for `count` elements in an odd number of lines, so that strides do not collide."""
         line = LINE // self.dtype.itemsize
         return (math.ceil(count / line) | 1) * line
 

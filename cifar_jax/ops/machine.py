@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import jax
-import joblib
 from llvmlite import binding as llvm
 
 from cifar_jax.errors import UserError
@@ -73,4 +72,4 @@ def current() -> Machine | None:
 @functools.cache
 def cores() -> int:
     """How many cores the process may use. Work is cut to suit, in ways that change no result."""
-    return joblib.cpu_count()
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
