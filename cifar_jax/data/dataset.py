@@ -59,7 +59,7 @@ class Split:
         """This split followed by another of the same dataset."""
         if other.pixels is not self.pixels:
             raise ValueError("Only splits of one dataset can be joined.")
-        joined = {name: np.append(getattr(self, name), getattr(other, name)) for name in COLUMNS}
+        joined: dict = {key: np.append(getattr(self, key), getattr(other, key)) for key in COLUMNS}
         return dataclasses.replace(self, **joined)
 
     def names(self) -> list[str]:

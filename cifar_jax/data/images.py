@@ -29,6 +29,14 @@ class Unreadable(NamedTuple):
     message: str  # names the file, the cause and the remedy
 
 
+class UnreadableImages(UserError):
+    def __init__(self, files: Sequence[Unreadable], remedy: str = "") -> None:
+        lines = [file.message for file in files]
+        if len(lines) > 1:
+            lines = [f"{len(lines):,} images cannot be read:", *(f"  {line}" for line in lines)]
+        super().__init__("\n".join([*lines, remedy]).rstrip())
+
+
 def fit_images(images: Any, image_size: int | Decoding) -> np.ndarray:
     """uint8 [N,S,S,3], from an array [N,H,W] or [N,H,W,1|3|4], or from a list of images.
 
@@ -56,13 +64,6 @@ def read_images(
     """
     for batch in _batched(_read(paths, Decoding.of(image_size), skipped), chunk):
         yield np.array(batch)
-
-
-def unreadable_error(files: Sequence[Unreadable], remedy: str = "") -> UserError:
-    lines = [file.message for file in files]
-    if len(lines) > 1:
-        lines = [f"{len(lines):,} images cannot be read:", *(f"  {line}" for line in lines)]
-    return UserError("\n".join([*lines, remedy]).rstrip())
 
 
 def chunk_length(image_size: int) -> int:
@@ -155,7 +156,7 @@ def _read(
             _refuse_unknown_range(image, rule)
             yield picture.to_8_bits(rule.value_range)
     if refused:
-        raise unreadable_error(refused)
+        raise UnreadableImages(refused)
 
 
 def _refuse_unknown_range(image: ImageLike, rule: Decoding) -> None:

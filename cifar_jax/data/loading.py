@@ -9,7 +9,7 @@ from cifar_jax.config.settings import check
 from cifar_jax.data import cache, memory, sources
 from cifar_jax.data.dataset import Dataset
 from cifar_jax.data.decoding import Decoding
-from cifar_jax.data.images import unreadable_error
+from cifar_jax.data.images import UnreadableImages
 from cifar_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -53,10 +53,10 @@ def load_dataset(
         dataset = cache.load(sources.find(str(source), **columns), rule, list(columns.values()))
 
     if dataset.unreadable and not dataset.splits:
-        raise unreadable_error(dataset.unreadable)
+        raise UnreadableImages(dataset.unreadable)
     if dataset.unreadable and unreadable == "refuse":
         remedy = "To go on with the rest, use data.unreadable=skip or --skip-unreadable."
-        raise unreadable_error(dataset.unreadable, remedy)
+        raise UnreadableImages(dataset.unreadable, remedy)
     for file in dataset.unreadable:
         logger.warning("Skipping an image. %s", file.message)
     return dataset if isinstance(image_size, Decoding) else dataset.fit_range()
@@ -75,6 +75,8 @@ def load_other(source: Any, rule: Decoding, settings: Mapping[str, Any]) -> Data
             continue
         try:
             return load_own(source, rule, settings)
+        except UnreadableImages:
+            raise
         except UserError:
             settings = {**settings, **dict.fromkeys(absent, "")}
     return load_own(source, rule, settings)

@@ -19,7 +19,7 @@ from cifar_jax.runs.pictures import Pictures, decoding_of, pictures_of
 
 logger = logging.getLogger(__name__)
 
-SPLITS = ("test", "val", "unseen", "train")
+SPLITS: tuple[str, ...] = ("test", "val", "unseen", "train")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +108,7 @@ def _choices(dataset: Dataset, records: Sequence[Pictures], folds: bool) -> dict
         free = ~seen & (splits[part].labels != NEGATIVE)
         return _Choice((part,), np.tile(free, (len(records), 1)), int(seen.sum()))
 
-    choices = {name: untrained(name) for name in ("test", "val") if name in splits}
+    choices = {name: untrained(name) for name in SPLITS[:2] if name in splits}
     if (train := dataset.train) is None:
         return choices
     # A hold-out is known by its pixels, so it outlasts added, removed and renamed files.
@@ -164,7 +164,7 @@ def _gather(
     if choice.trained_on:
         message = "Leaving out %s images that the run or its ancestors trained on."
         logger.warning(message, f"{choice.trained_on:,}")
-    scored = choice.scorers.any(0)
+    scored = np.flatnonzero(choice.scorers.any(0))
     splits = {
         rule: match_classes(
             _joined(data, choice.parts).subset(scored), data.class_names, class_names
