@@ -36,7 +36,8 @@ def relatives(pictures: np.ndarray, splits: Iterable[Split]) -> np.ndarray:
 
 def pictures_in(*splits: Split | None) -> np.ndarray:
     """uint64: the hash of each picture that these splits show, once."""
-    return np.unique(np.concatenate([NO_PICTURES, *(split.origins for split in splits if split)]))
+    origins = np.concatenate([NO_PICTURES, *(split.origins for split in splits if split)])
+    return np.unique(origins, return_counts=True)[0]  # With counts, NumPy sorts, which is faster.
 
 
 def without(split: Split | None, pictures: np.ndarray) -> Split | None:

@@ -21,12 +21,9 @@ BACKGROUND = "white"
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF", "JPEG2000", "TGA")
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _MAX_PNG_TEXT = 2**28  # Pillow's own limit, 1 MB, is less than editors write.
-# Pillow's names for the layouts of 16-bit colour, and for each the opposite byte order.
-_BYTE_SWAPPED = {
-    "RGB;16B": "RGB;16L",
-    "RGB;16L": "RGB;16B",
-    "RGB;16N": "RGB;16B" if sys.byteorder == "little" else "RGB;16L",
-}
+# Pillow names a layout like RGB;16B. These are its byte orders for 16 bits, and their opposites.
+_OTHER_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B" if sys.byteorder == "little" else "16L"}
+_BITS_TAG, _PLANAR_TAG = 258, 284  # of a TIFF
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +70,9 @@ def open_image(item: ImageLike, at_least: int | None = None) -> Opened:
         image = _identify(data, str(item))
         if "transparency" in image.info:
             _rescale_colour_key(image, bit_depth=data[24])
-    size, low_bytes = image.size, _low_bytes(image, data)
+    may_be_16_bit = image.format == "TIFF" or (image.format == "PNG" and data[24] == 16)
+    low_bytes = _low_bytes(data, str(item)) if may_be_16_bit and "RGB" in image.mode else None
+    size = image.size
     if at_least:
         image.draft(None, (at_least, at_least))
     reduced = image.size != size
@@ -131,24 +130,24 @@ def _top_8_bits(values: np.ndarray) -> Image.Image:
     return Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
 
 
-def _low_bytes(image: Image.Image, data: bytes) -> np.ndarray | None:
+def _low_bytes(data: bytes, name: str) -> np.ndarray | None:
     """uint8 [H,W,3]: the half of 16-bit colour that Pillow drops, read in the other byte order.
 
-    A colour profile or a transparent colour marks a picture for viewing, whose top half suffices.
+    A colour profile or transparency marks a picture for viewing, whose top half suffices.
     """
-    tiles = getattr(image, "tile", None)
-    if image.format not in ("PNG", "TIFF") or not tiles:
+    image: Any = _identify(data, name)
+    is_png = image.format == "PNG"
+    if not is_png and image.tag_v2.get(_PLANAR_TAG) == 2 and 16 in image.tag_v2.get(_BITS_TAG, ()):
+        raise UserError(f"{name} has 16-bit colour in separate planes. Save it interleaved.")
+    bands, _, order = (image.tile[0].args if is_png else image.tile[0].args[0]).partition(";")
+    for_viewing = image.info.get("icc_profile") or "transparency" in image.info
+    if bands not in ("RGB", "RGBA") or order not in _OTHER_ORDER or for_viewing:
         return None
-    layout = tiles[0].args if image.format == "PNG" else tiles[0].args[0]
-    if layout not in _BYTE_SWAPPED or image.info.get("icc_profile") or "transparency" in image.info:
+    if bands == "RGBA" and _identify(data, name).getchannel("A").getextrema() != (255, 255):
         return None
-    twin: Any = Image.open(io.BytesIO(data))
-    swapped = _BYTE_SWAPPED[layout]
-    twin.tile = [
-        tile._replace(args=swapped if image.format == "PNG" else (swapped, *tile.args[1:]))
-        for tile in twin.tile
-    ]
-    return _as_viewed(twin).values()
+    swapped = f"{bands};{_OTHER_ORDER[order]}"
+    image.tile = [t._replace(args=swapped if is_png else (swapped, *t.args[1:])) for t in image.tile]
+    return _as_viewed(image).values()
 
 
 def _identify(data: bytes, name: str) -> Image.Image:

@@ -135,8 +135,8 @@ class _Families(NamedTuple):
         positions = np.arange(len(split))
         family = positions if by_position else family_numbers(split.origins, split.groups)
         rarest_first = np.argsort(np.bincount(split.labels)[split.labels], kind="stable")
-        numbers, first = np.unique(family[rarest_first], return_index=True)
-        leader = rarest_first[first][np.searchsorted(numbers, family)]
+        first = np.unique(family[rarest_first], return_index=True)[1]
+        leader = rarest_first[first][np.unique(family, return_inverse=True)[1]]
         return cls(split.labels, *np.unique(leader, return_inverse=True))
 
     @property

@@ -51,12 +51,14 @@ def test_one_range_serves_the_set_in_files_arrays_and_prediction(
         np.testing.assert_array_equal(fit_images(darkest, rule), decoded[:1])
 
 
-def test_twelve_bits_in_sixteen_bit_colour_are_kept(tmp_path):
+@pytest.mark.parametrize("bands", ["RGB", "RGBA"])
+def test_twelve_bits_in_sixteen_bit_colour_are_kept(tmp_path, bands):
     colour = np.stack([SCANS, 255 - SCANS, SCANS // 2], -1)
     for n, image in enumerate(colour):
         (tmp_path / "ab"[n // 6]).mkdir(exist_ok=True)
-        rows = np.rint(image * (4095 / 255)).astype(int).reshape(8, -1).tolist()
-        png.from_array(rows, "RGB;16").save(tmp_path / "ab"[n // 6] / f"{n}.png")
+        values = np.dstack([np.rint(image * (4095 / 255)), np.full((8, 8), 65535)])
+        rows = values[..., : len(bands)].astype(int).reshape(8, -1).tolist()
+        png.from_array(rows, f"{bands};16").save(tmp_path / "ab"[n // 6] / f"{n}.png")
     np.testing.assert_array_equal(pixels(load_dataset(tmp_path, 8).train), colour)
 
 
