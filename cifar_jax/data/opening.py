@@ -136,17 +136,18 @@ def _low_bytes(data: bytes, name: str) -> np.ndarray | None:
     A colour profile or transparency marks a picture for viewing, whose top half suffices.
     """
     image: Any = _identify(data, name)
-    is_png = image.format == "PNG"
-    if not is_png and image.tag_v2.get(_PLANAR_TAG) == 2 and 16 in image.tag_v2.get(_BITS_TAG, ()):
+    tags = getattr(image, "tag_v2", {})
+    if tags.get(_PLANAR_TAG) == 2 and 16 in tags.get(_BITS_TAG, ()):
         raise UserError(f"{name} has 16-bit colour in separate planes. Save it interleaved.")
-    bands, _, order = (image.tile[0].args if is_png else image.tile[0].args[0]).partition(";")
+    tiles = [t if isinstance(t.args, tuple) else t._replace(args=(t.args,)) for t in image.tile]
+    bands, _, order = tiles[0].args[0].partition(";")
     for_viewing = image.info.get("icc_profile") or "transparency" in image.info
     if bands not in ("RGB", "RGBA") or order not in _OTHER_ORDER or for_viewing:
         return None
     if bands == "RGBA" and _identify(data, name).getchannel("A").getextrema() != (255, 255):
         return None
     swapped = f"{bands};{_OTHER_ORDER[order]}"
-    image.tile = [t._replace(args=swapped if is_png else (swapped, *t.args[1:])) for t in image.tile]
+    image.tile = [tile._replace(args=(swapped, *tile.args[1:])) for tile in tiles]
     return _as_viewed(image).values()
 
 
