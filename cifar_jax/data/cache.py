@@ -26,7 +26,7 @@ from cifar_jax.errors import UserError
 
 __all__ = ["Example", "Source", "Writer", "load", "load_once", "locked"]
 
-FORMAT = 3  # Raise this whenever the same files would decode differently.
+FORMAT = 4  # Raise this whenever the same files would decode differently.
 _DAMAGED = (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile)
 
 
@@ -67,7 +67,9 @@ def load_once(source: Source, rule: Decoding) -> Dataset:
     """For a source without files to stamp. Its disk space is freed with the dataset."""
     try:
         files.cache_dir().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".arrays-", dir=files.cache_dir()) as folder:
+        with tempfile.TemporaryDirectory(
+            dir=files.cache_dir(), ignore_cleanup_errors=True
+        ) as folder:
             _build(source, rule, Path(folder), {}, None)
             return _open(Path(folder), rule)
     except OSError as error:

@@ -15,7 +15,8 @@ FORMAT_1: Literal["format-1"] = "format-1"
 ValueRange = tuple[float, float] | Literal["format-1"] | None
 
 _USUAL_WHITES = (1.0, 255.0, 4095.0, 65535.0)
-_OUTLYING_SHARE = 0.001  # of an image's values, at either end
+_OUTLYING_VALUES = 0.001  # the share of an image's values, at either end
+_OUTLYING_IMAGES = 0.02  # the share of a set's images, at either end
 _NO_DATA = 1e30  # Maps mark gaps with the largest float.
 
 
@@ -27,13 +28,20 @@ def without_gaps(values: np.ndarray) -> np.ndarray:
 
 def extent(values: np.ndarray) -> np.ndarray:
     """[4]: an image's least value, the bounds of all but its outliers, and its greatest value."""
-    return np.quantile(values, [0, _OUTLYING_SHARE, 1 - _OUTLYING_SHARE, 1], method="nearest")
+    least, greatest = values.min(), values.max()
+    # Either may be a marker that fills a large area, such as -9999 around a scan.
+    inner = values[(values > least) & (values < greatest)]
+    bulk = inner if inner.size > values.size / 10 and np.ptp(inner) else values
+    low, high = np.quantile(bulk, [_OUTLYING_VALUES, 1 - _OUTLYING_VALUES], method="nearest")
+    return np.array([least, low, high, greatest], np.float32)
 
 
 def fit_range(extents: np.ndarray) -> tuple[float, float]:
     """The range for images with these `extents` [N,4]: from their least value to their greatest."""
-    (least, low), (high, greatest) = extents[:, :2].min(0), extents[:, 2:].max(0)
-    if margin := high - low:  # A few hot pixels must not squeeze all the rest into one level.
+    least, greatest = extents.min(), extents.max()
+    low = np.quantile(extents[:, 1], _OUTLYING_IMAGES, method="nearest")
+    high = np.quantile(extents[:, 2], 1 - _OUTLYING_IMAGES, method="nearest")
+    if margin := high - low:  # A few outliers must not squeeze all the rest into one level.
         least, greatest = max(least, low - margin), min(greatest, high + margin)
     # A usual range is taken if it loses little, so that a picture and its 8-bit copy agree.
     eight_bit = greatest > 1 and np.array_equal(extents, np.rint(extents))

@@ -75,11 +75,19 @@ def test_the_range_is_fitted_on_training_images_alone():
     assert len(ranges) > 1
 
 
-def test_hot_pixels_and_gaps_do_not_flatten_the_rest():
-    scans = np.kron(SCANS, np.ones((6, 6))).astype(np.float32)
-    scans[:, 0, :4] = 1e6, np.nan, -np.inf, -3.4e38
-    decoded = pixels(load_dataset((scans, LABELS), 48).train)[:, 6:, :, 0]
-    assert np.corrcoef(decoded.ravel(), scans[:, 6:].ravel())[0, 1] > 0.999
+@pytest.mark.parametrize(
+    ("where", "value"),
+    [
+        (np.s_[:, 0, :5], [1e6, 2e6, np.nan, -np.inf, -3.4e38]),
+        (np.s_[:, :12], -32768),
+        (np.s_[0], 65535),
+    ],
+)
+def test_hot_pixels_markers_and_blank_frames_do_not_flatten_the_rest(where, value):
+    scans = np.kron(SCANS, np.ones((3, 6, 6))).astype(np.float32)
+    scans[where] = value
+    decoded = pixels(load_dataset((scans, LABELS.repeat(3)), 48).train)[1:, 12:, :, 0]
+    assert np.corrcoef(decoded.ravel(), scans[1:, 12:].ravel())[0, 1] > 0.999
 
 
 @pytest.mark.parametrize("fit", ["stretch", "pad", "crop"])
