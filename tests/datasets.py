@@ -29,6 +29,21 @@ def write_image(path, image, **options):
     return path
 
 
+def tree(root, *names):
+    """An image of its own at each of these paths."""
+    for name, image in zip(names, examples(len(names), size=8)[0], strict=True):
+        write_image(root / name, image)
+    return root
+
+
+def contents(data):
+    """The class name of each image, by split."""
+    return {
+        name: [data.class_names[label] for label in split.labels]
+        for name, split in data.splits.items()
+    }
+
+
 def python2_pickle(planes, labels):
     """A batch in the opcodes of the published files, which Python 3 does not write."""
 

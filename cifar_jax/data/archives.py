@@ -1,4 +1,4 @@
-"""Read the files of a tar or zip archive in place. Nothing is ever extracted."""
+"""Read the files of a tar or zip archive, and notice damage to it."""
 
 import contextlib
 import tarfile
@@ -39,6 +39,11 @@ def members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
         yield from _zip_members(path) if path.suffix.lower() == ".zip" else _tar_members(path)
 
 
+def read_block(path: Path, member: IO[bytes]) -> bytes:
+    with reading(path):
+        return member.read(_BLOCK)
+
+
 def open_zip(path: Path) -> zipfile.ZipFile:
     with reading(path):
         archive = zipfile.ZipFile(path)
@@ -56,7 +61,14 @@ def _zip_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
         for member in archive.infolist():
             with archive.open(member) as file:
                 if not member.is_dir():
-                    yield member.filename, file
+                    yield _zip_name(member), file
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS writes names in UTF-8 without saying so, so Python reads them as code page 437."""
+    with contextlib.suppress(UnicodeError):
+        return member.filename.encode("cp437").decode()
+    return member.filename
 
 
 def _tar_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:

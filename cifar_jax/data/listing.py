@@ -1,5 +1,7 @@
 """Find image files, in an order that is the same on every machine."""
 
+import contextlib
+import dataclasses
 import logging
 import os
 import re
@@ -14,30 +16,39 @@ logger = logging.getLogger(__name__)
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".bmp"),
-    *(
-        ".webp",
-        ".avif",
-        ".tif",
-        ".tiff",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-        ".pnm",
-        ".tga",
-        ".heic",
-        ".heif",
-        ".hif",
-    ),
+    *(".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".tga"),
+    *(".heic", ".heif", ".hif"),
 )
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-# What operating systems and file servers leave behind, besides names that start with a dot.
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"}
-_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".aae")
+# What systems, file servers and training tools leave behind, besides names that start with a dot.
+_CLUTTER = {
+    *("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "Thumbs.db", "desktop.ini"),
+    *("wandb", "mlruns", "lightning_logs", "node_modules"),
+}
+_NOTES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".html", ".xml", ".xmp", ".aae")
 _DIGITS = re.compile(r"([0-9]+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """The files in and below a folder, less hidden ones and runs, by names such as `cat/1.png`."""
+
+    root: Path
+    images: list[str]
+    others: list[str]
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def note_others(self) -> None:
+        unused = [name for name in self.others if not name.lower().endswith(_NOTES)]
+        if self.images and unused:
+            first = self.path(unused[0])
+            logger.warning("Not using %d files that are no images, such as %s.", len(unused), first)
 
 
 def list_images(path: str | Path) -> list[Path]:
@@ -49,30 +60,49 @@ def list_images(path: str | Path) -> list[Path]:
     if not path.is_dir():
         refuse_7z(Path(f"{path}.7z"))
         raise UserError(f"{path} does not exist. Give an image, or a folder of images.")
-    images = [Path(image) for image in images_below(path)]
+    listing = list_files(path)
+    listing.note_others()
+    images = [Path(listing.path(image)) for image in listing.images]
     if not images:
         raise UserError(f"There are no images in {path}. Give a folder of JPEG or PNG files, say.")
     return images
 
 
-def images_below(folder: Path) -> list[str]:
-    """The paths of the images in and below `folder`. Other files are counted in a warning."""
-    files = list(_files_below(str(folder), frozenset()))
-    images = [file for file in files if is_image(file)]
-    others = [file for file in files if not is_image(file) and not file.lower().endswith(_NOTES)]
-    if images and others:
-        logger.warning("Not using %d files that are no images, such as %s.", len(others), others[0])
-    return images
+def list_files(folder: Path) -> Listing:
+    images: list[str] = []
+    others: list[str] = []
+    for name in _files_below(str(folder), "", frozenset()):
+        (images if is_image(name) else others).append(name)
+    return Listing(folder, images, others)
 
 
-def _files_below(folder: str, above: frozenset[str]) -> Iterator[str]:
+def _files_below(folder: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in above:  # A link that leads in a circle.
         return
-    for entry in entries(folder):
-        if entry.is_dir():
-            yield from _files_below(entry.path, above | {real})
-        else:
-            yield entry.path
+    inside = entries(folder)
+    names = {entry.name for entry in inside}
+    is_run = "config.json" in names and _describes_run(Path(folder, "config.json"))
+    if above and (is_run or "pyvenv.cfg" in names):
+        return
+    for entry in inside:
+        if not entry.is_dir():
+            yield prefix + entry.name
+        elif not (_illustrates_page(entry.name, names) or (is_run and entry.name == "figures")):
+            yield from _files_below(entry.path, f"{prefix}{entry.name}/", above | {real})
+
+
+def _describes_run(config: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return b'"format_version"' in config.read_bytes()
+    return False
+
+
+def _illustrates_page(folder: str, beside: set[str]) -> bool:
+    """Whether this is where a report, or a browser saving a page, put the page's pictures."""
+    if folder == "figures":
+        return any(name.endswith(".html") for name in beside)
+    page = re.fullmatch(r"(.+)[-_.](figures|files)", folder)
+    return page is not None and f"{page[1]}.html" in beside
 
 
 def entries(folder: str | Path) -> list[os.DirEntry]:
@@ -89,12 +119,6 @@ def entries(folder: str | Path) -> list[os.DirEntry]:
 
 def subfolders(folder: Path) -> list[Path]:
     return [Path(entry) for entry in entries(folder) if entry.is_dir()]
-
-
-def child(folder: Path, name: str) -> Path | None:
-    """What `folder` holds under this name, in any letter case."""
-    found = (Path(entry) for entry in entries(folder) if entry.name.lower() == name.lower())
-    return next(found, None)
 
 
 def refuse_7z(path: Path) -> None:

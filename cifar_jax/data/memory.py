@@ -9,7 +9,7 @@ from cifar_jax.data.cache import Source
 from cifar_jax.data.images import as_batch, name_of
 from cifar_jax.data.listing import SPLIT_NAMES
 from cifar_jax.data.opening import ImageFile
-from cifar_jax.data.sources.npz import _classes
+from cifar_jax.data.sources.labels import as_labels, number_classes
 from cifar_jax.data.writer import Example, Writer
 from cifar_jax.errors import UserError, suggest
 
@@ -19,7 +19,9 @@ NAME = "The data"
 def source(data: Any) -> Source:
     """`(images, labels)`, or a dict of such pairs by split. Labels are as in an .npz file."""
     pairs = _pairs(data if isinstance(data, Mapping) else {"train": data})
-    class_names, labels = _classes(NAME, None, {split: pair[1] for split, pair in pairs.items()})
+    class_names, labels = number_classes(
+        NAME, None, {split: pair[1] for split, pair in pairs.items()}
+    )
 
     def read(writer: Writer) -> list[str]:
         for split, (images, _) in pairs.items():
@@ -53,7 +55,10 @@ def _pairs(data: Mapping) -> dict[str, tuple[Any, np.ndarray]]:
             raise UserError(
                 'Give data as a path, as (images, labels), or as {"train": (images, labels), ...}.'
             )
-        images, labels = as_batch(pair[0]), np.asarray(pair[1])
+        images, labels = (
+            as_batch(pair[0]),
+            as_labels(np.asarray(pair[1]), f"The labels of the {split} split"),
+        )
         if len(images) != len(labels):
             raise UserError(
                 f"The {split} split has {len(images):,} images and {len(labels):,} labels. "

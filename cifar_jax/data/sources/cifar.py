@@ -1,7 +1,6 @@
 """CIFAR-10 and CIFAR-100, as pickles or binaries: a folder, its parent, an archive or one batch."""
 
 import dataclasses
-import functools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from cifar_jax.data import archives
 from cifar_jax.data.cache import Source, Writer
-from cifar_jax.data.listing import entries, subfolders
+from cifar_jax.data.listing import entries
 from cifar_jax.data.sources.cifar_classes import CLASS_NAMES
 from cifar_jax.data.sources.pickles import as_text, read_pickle
 from cifar_jax.errors import UserError
@@ -53,10 +52,8 @@ def recognise(path: Path) -> Source | None:
         batches = _batches_in(path)
         if not batches and (inner := _set_below(path)):
             return recognise(inner)
-    elif archives.is_archive(path):
-        return Source(str(path), [path], functools.partial(read_archive, path))
     else:
-        batches = [path] if _Batch.named(path.name) else []
+        batches = [path] if is_batch(path.name) else []
     if not batches:
         return None
     folder = batches[0].parent
@@ -68,17 +65,18 @@ def read_archive(path: Path, writer: Writer) -> Sequence[str]:
     return _read(path, archives.members(path), writer)
 
 
+def is_batch(name: str) -> bool:
+    return _Batch.named(name) is not None
+
+
 def _batches_in(folder: Path) -> list[Path]:
-    return [Path(file) for file in entries(folder) if _Batch.named(file.name) and not file.is_dir()]
+    return [Path(file) for file in entries(folder) if is_batch(file.name) and not file.is_dir()]
 
 
 def _set_below(parent: Path) -> Path | None:
-    """The folder in `parent` that has CIFAR in its name or, if it has no folders, the archive."""
+    """The folder in `parent` that has CIFAR in its name."""
     named = [Path(entry) for entry in entries(parent) if "cifar" in entry.name.lower()]
-    if subfolders(parent):
-        found = [path for path in named if path.is_dir() and _batches_in(path)]
-    else:
-        found = [path for path in named if archives.is_archive(path)]
+    found = [path for path in named if path.is_dir() and _batches_in(path)]
     if len(found) > 1:
         names = ", ".join(path.name for path in found)
         raise UserError(f"{parent} holds several sets: {names}. Give the path of one.")
@@ -107,9 +105,7 @@ def _read(origin: Path, members: Iterable[tuple[str, IO[bytes]]], writer: Writer
             batches.append(batch)
             _add_batch(batch, file, shown, writer)
     if not batches:
-        raise UserError(
-            f"{origin} holds no CIFAR batch files. Unpack any other set, and give its folder."
-        )
+        raise UserError(f"{origin} holds no CIFAR batch files. Replace it with a whole copy.")
     numbers = {batch.number for batch in batches if batch.number}
     if numbers and (absent := sorted({1, 2, 3, 4, 5} - numbers)):
         logger.warning("%s is a part of CIFAR-10: it has no data_batch_%d.", origin, absent[0])

@@ -40,7 +40,7 @@ def recognise(path: Path) -> Source | None:
         writer.add_files(examples)
         return class_names
 
-    return Source(str(path), [categories, *lists.values(), *(e.path for e in examples)], read)
+    return Source(str(path), [categories, *lists.values(), *(str(e.path) for e in examples)], read)
 
 
 def _find_categories(folder: Path) -> Path | None:

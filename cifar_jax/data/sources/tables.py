@@ -14,6 +14,7 @@ from cifar_jax.data.listing import is_image, stem
 from cifar_jax.errors import UserError, suggest
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
+FOLDER = "folder"  # As data.label_column, this asks for the folders that the images are in.
 # Headings of the column that names the pictures, as `plain` spells them.
 IMAGE_HEADING = re.compile(
     r"(image|img|photo|picture|file|f(?=name))s?(file)?(id|name|path|url)?s?"
@@ -37,6 +38,11 @@ class Table:
 
     def column(self, index: int) -> list[str]:
         return [row[index] for row in self.rows]
+
+    def has(self, heading: str) -> bool:
+        """Whether there is a column of this heading, or one for each part of `cat,dog`."""
+        headings = set(map(plain, self.header))
+        return plain(heading) in headings or set(map(plain, heading.split(","))) <= headings
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.lines[row]}"
@@ -76,6 +82,11 @@ def image_id(text: str) -> str:
     """What a cell and the file that it names share: the same for 7, 007, 7.0 and train/7.PNG."""
     name = stem(text.replace("\\", "/"))
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(name)) else name
+
+
+def may_label(name: str) -> bool:
+    """Whether a file could be a table of labels, as a README or a licence could not."""
+    return name.lower().endswith(SUFFIXES) and not re.match("readme|licen[cs]e", name.lower())
 
 
 def read_lines(path: Path) -> list[str]:
@@ -135,7 +146,7 @@ def _split(path: Path, lines: list[str], separator: str) -> list[Row]:
 
 def _separator(path: Path, lines: list[str]) -> tuple[str, int]:
     """The separator that cuts most lines into equally many cells, and how many those are."""
-    fits = []
+    fits: list[tuple[int, bool, int, str]] = []
     for separator in _SEPARATORS:
         widths = collections.Counter(len(cells) for _, cells in _split(path, lines, separator))
         width = max(widths, key=lambda width: (widths[width], width), default=1)

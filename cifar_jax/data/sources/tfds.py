@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib.util
 import logging
 import sys
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from cifar_jax.data.archives import reading
-from cifar_jax.data.cache import Source, Writer
-from cifar_jax.data.images import Encoded, chunk_length, read_images
+from cifar_jax.data.cache import Example, Source, Writer
+from cifar_jax.data.images import Encoded
 from cifar_jax.data.listing import SPLIT_NAMES
 from cifar_jax.errors import UserError, suggest
 
@@ -104,6 +105,16 @@ def _import_tensorflow(purpose: str) -> Any:
     return tf
 
 
+def _require_array_record(builder: Any) -> None:
+    formats = {kind.value for kind in builder.info.available_file_formats()}
+    if "array_record" in formats and importlib.util.find_spec("array_record") is None:
+        raise UserError(
+            f"{builder.data_dir} is stored as ArrayRecord, and TFDS installs its reader only on "
+            "Linux. There, run: pip install array-record. Elsewhere, delete that folder, install "
+            "'cifar-jax[tensorflow]', and the set is prepared again as TFRecords."
+        )
+
+
 def _in_a_line(error: Exception) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
@@ -117,19 +128,16 @@ def _read(builder: Any, keys: tuple[str, str], writer: Writer) -> list[str]:
             continue
         done.add(ours)
         logger.info("Decoding the %s split of %s, once.", theirs, builder.name)
-        labels: collections.deque[int] = collections.deque()
-        files = _labelled_images(builder, theirs, keys, labels)
-        for images in read_images(files, writer.image_size, chunk_length(writer.image_size)):
-            writer.add(ours, images, [labels.popleft() for _ in images])
+        writer.add_files(_labelled_images(builder, theirs, ours, keys))
     names = builder.info.features[keys[1]].names
     uses = collections.Counter(names)
     return [name if uses[name] == 1 else f"{name} ({label})" for label, name in enumerate(names)]
 
 
 def _labelled_images(
-    builder: Any, split: str, keys: tuple[str, str], labels: collections.deque[int]
-) -> Iterator[Encoded]:
-    """Yield each image still encoded, for our own decoder, and append its label to `labels`."""
+    builder: Any, split: str, our_split: str, keys: tuple[str, str]
+) -> Iterator[Example]:
+    """Each image still encoded, for our own decoder."""
     image_key, label_key = keys
     name = f"the {split} split in {builder.data_dir}"
     count = 0
@@ -137,8 +145,8 @@ def _labelled_images(
         for count, example in enumerate(_examples(builder, split), 1):
             features = example.features.feature
             if (label := features[label_key].int64_list.value[0]) >= 0:  # -1 is unlabelled.
-                labels.append(label)
-                yield Encoded(f"image {count} of {name}", features[image_key].bytes_list.value[0])
+                image = Encoded(f"image {count} of {name}", features[image_key].bytes_list.value[0])
+                yield Example(our_split, image, label, str(count - 1))
         if count != builder.info.splits[split].num_examples:
             raise ValueError(f"it ends after {count} images")
 
@@ -149,6 +157,7 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
     from tensorflow_datasets.proto import tf_example_pb2
 
     if builder.info.available_file_formats() & tfds.core.FileFormat.with_random_access():
+        _require_array_record(builder)
         raw = tfds.decode.DeserializeMethod.RAW_BYTES
         source = builder.as_data_source(split, deserialize_method=raw)
         records = (

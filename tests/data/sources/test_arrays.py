@@ -1,11 +1,11 @@
-"""CIFAR files, .npz and digits, and the cache behind every source."""
+"""CIFAR files, NumPy's files, IDX files and digits."""
 
+import gzip
 import pickle
 import shutil
 import subprocess
 import sys
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,8 @@ from datasets import (
     write_npz,
 )
 
-from cifar_jax.data import archives, cache, load_dataset
-from cifar_jax.data.sources import npz
+from cifar_jax.data import archives, load_dataset
+from cifar_jax.data.sources import arrays as array_files
 from cifar_jax.data.sources.cifar_classes import CLASS_NAMES
 from cifar_jax.errors import UserError
 
@@ -192,7 +192,7 @@ NAMES = np.array(CIFAR_10)
     ],
 )
 def test_npz_spellings(tmp_path, arrays, monkeypatch):
-    monkeypatch.setattr(npz, "CHUNK_BYTES", 5 * 3072)
+    monkeypatch.setattr(array_files, "CHUNK_BYTES", 5 * 3072)
     np.savez_compressed(tmp_path / "a.npz", **arrays)
     data = load_dataset(tmp_path / "a.npz", 32)
     assert_holds(data.train, TRAIN)
@@ -214,7 +214,7 @@ def test_npz_with_grey_images_negatives_and_names(tmp_path):
     [
         ({"pictures": IMAGES, "y": LABELS}, "pictures.*x_train"),
         ({"x": IMAGES, "images": IMAGES, "y": LABELS}, "Keep one"),
-        ({"x": IMAGES / 255, "y": LABELS}, "x.npy.*uint8"),
+        ({"x": IMAGES.astype(complex), "y": LABELS}, "x.npy.*uint8"),
         ({"x": IMAGES, "y": LABELS[1:]}, "22 labels"),
         ({"x": IMAGES, "y": LABELS / 2}, "whole number"),
         ({"x": IMAGES, "y": LABELS.astype(object)}, "pickled"),
@@ -235,56 +235,71 @@ def test_digits_load_again_without_slow_imports():
     script = (
         "import sys; from cifar_jax.data import load_dataset; "
         "print(load_dataset('digits', 8).fingerprint, "
-        "*{'sklearn', 'jax', 'PIL', 'tensorflow_datasets'} & set(sys.modules))"
+        "*{'sklearn', 'jax', 'pyarrow', 'tensorflow_datasets'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
         data.fingerprint
     ]
 
 
-def test_cache_notices_a_replacement_of_equal_size_and_date(tmp_path, cache_home):
-    write_cifar(tmp_path, TRAIN, TEST, binary=True)
-    old = load_dataset(tmp_path, 32)
-    other = write_cifar(tmp_path / "new", TRAIN, (TEST[0][::-1], TEST[1]), binary=True)
-    shutil.copystat(tmp_path / "test_batch.bin", other / "test_batch.bin")
-    shutil.copy2(other / "test_batch.bin", tmp_path)
-    new = load_dataset(tmp_path, 32)
-    assert_holds(new.test, (TEST[0][::-1], TEST[1]))
-    assert_holds(old.test, TEST)
-    assert new.fingerprint != old.fingerprint
-    assert len(list(cache_home.rglob("pixels"))) == 1
+def test_npz_of_wide_values_and_masked_copies(tmp_path, monkeypatch):
+    monkeypatch.setattr(array_files, "CHUNK_BYTES", 5 * 3072)
+    origins = np.arange(1, 24, dtype=np.uint64)
+    np.savez(tmp_path / "a.npz", x=IMAGES / 255, y=LABELS, origins_train=origins)
+    data = load_dataset(tmp_path / "a.npz", 32)
+    np.testing.assert_allclose(pixels(data.train), IMAGES, atol=8)
+    np.testing.assert_array_equal(data.train.origins, origins)
 
 
-@pytest.mark.parametrize("name", ["pixels", "index.json"])
-def test_a_damaged_cache_is_rebuilt(tmp_path, cache_home, name):
-    path = write_npz(tmp_path / "a.npz", TRAIN)
-    load_dataset(path, 32)
-    cached = next(cache_home.rglob(name))
-    cached.write_bytes(cached.read_bytes()[:-9])
-    assert_holds(load_dataset(path, 32).train, TRAIN)
+def test_a_link_is_known_by_its_own_name(tmp_path):
+    write_npz(tmp_path / "a.npz", TRAIN).rename(tmp_path / "blob")
+    (tmp_path / "d.npz").symlink_to(tmp_path / "blob")
+    assert_holds(load_dataset(tmp_path / "d.npz", 32).train, TRAIN)
 
 
-def test_loads_at_the_same_time_decode_once():
-    calls = []
-
-    def read(writer):
-        calls.append(writer)
-        writer.add("train", *TRAIN)
-        return CIFAR_10
-
-    with ThreadPoolExecutor(4) as pool:
-        for data in pool.map(cache.load, [cache.Source("set", (), read)] * 4, [32] * 4):
-            assert_holds(data.train, TRAIN)
-    assert len(calls) == 1
+def save_arrays(folder, **arrays):
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
 
 
-def test_a_cache_without_room_or_access_says_so(tmp_path, cache_home, monkeypatch):
-    path = write_npz(tmp_path / "a.npz", TRAIN)
-    full = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
-    with pytest.raises(UserError, match="no room"):
-        load_dataset(path, 32)
-    assert not list(cache_home.rglob("pixels"))
-    monkeypatch.setenv("CIFAR_JAX_CACHE", str(path))
-    with pytest.raises(UserError, match="CIFAR_JAX_CACHE"):
-        load_dataset(path, 32)
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [("x_train", "y_train"), ("fog", "labels"), ("X", "Y"), ("c10.1_v6_data", "c10.1_v6_labels")],
+)
+def test_npy_pairs_as_a_folder_or_a_file(tmp_path, images, labels):
+    save_arrays(tmp_path, **{images: IMAGES, labels: LABELS})
+    for source in (tmp_path, tmp_path / f"{images}.npy"):
+        assert_holds(load_dataset(source, 32).train, TRAIN)
+
+
+def test_npy_splits_and_class_names(tmp_path):
+    save_arrays(tmp_path, x_train=IMAGES, y_train=LABELS, x_test=TEST[0], y_test=TEST[1])
+    save_arrays(tmp_path, class_names=NAMES)
+    for source in (tmp_path, tmp_path / "x_test.npy"):
+        data = load_dataset(source, 32)
+        assert_holds(data.test, TEST)
+        assert data.class_names == tuple(CIFAR_10)
+
+
+def test_npy_files_that_share_labels_are_a_choice(tmp_path):
+    save_arrays(tmp_path, fog=IMAGES, snow=IMAGES[::-1])
+    with pytest.raises(UserError, match=r"labels\.npy beside it"):
+        load_dataset(tmp_path / "fog.npy", 32)
+    save_arrays(tmp_path, labels=LABELS)
+    with pytest.raises(UserError, match=r"fog\.npy, snow\.npy"):
+        load_dataset(tmp_path, 32)
+    assert_holds(load_dataset(tmp_path / "snow.npy", 32).train, (IMAGES[::-1], LABELS))
+
+
+def test_idx_files(tmp_path):
+    def encode(array):
+        shape = np.array(array.shape, ">u4").tobytes()
+        return bytes([0, 0, 8, array.ndim]) + shape + array.astype(np.uint8).tobytes()
+
+    grey = IMAGES[..., 0]
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(encode(grey)))
+    (tmp_path / "train-labels.idx1-ubyte").write_bytes(encode(LABELS))
+    assert_holds(load_dataset(tmp_path, 32).train, (np.stack([grey] * 3, -1), LABELS))
+    (tmp_path / "train-labels.idx1-ubyte").write_bytes(encode(LABELS[1:]))
+    with pytest.raises(UserError, match="train-images"):
+        load_dataset(tmp_path, 32)

@@ -6,34 +6,21 @@ import numpy as np
 import pytest
 from datasets import (
     CIFAR_10,
+    contents,
     examples,
     pixels,
+    tree,
     write_folders,
     write_image,
     write_kaggle,
     write_miniplaces,
 )
 
-from cifar_jax.data import load_dataset
+from cifar_jax.data import list_images, load_dataset
 from cifar_jax.errors import UserError
 
 IMAGES, LABELS = examples(12, classes=3, size=8)
 CATEGORIES = ["/s/ski_slope", "/b/bakery/shop", "/c/candy/shop"]
-
-
-def tree(root, *names):
-    for name in names:
-        write_image(root / name, IMAGES[0])
-    return root
-
-
-def contents(data):
-    splits = {"train": data.train, "val": data.val, "test": data.test}
-    return {
-        name: [data.class_names[label] for label in split.labels]
-        for name, split in splits.items()
-        if split
-    }
 
 
 def test_class_folders_ignore_hidden_files_and_notice_changes(tmp_path):
@@ -72,6 +59,15 @@ def test_class_folders_ignore_hidden_files_and_notice_changes(tmp_path):
         ("test/a/1.png test/b/1.png", {"test": ["a", "b"]}),
         ("bus/1.png train/1.png", {"train": ["bus", "train"]}),
         ("test_tube/1.png toy_train/1.png", {"train": ["test_tube", "toy_train"]}),
+        ("cat/1.png dog/1.png test/1.png unlabeled/1.png", {"train": ["cat", "dog"]}),
+        ("cat/1.png dog/1.png TestImages/1.png test1/1.png", {"train": ["cat", "dog"]}),
+        ("train/images/a/1.png train/images/b/1.png test/images/1.png", {"train": ["a", "b"]}),
+        ("meta/.a.png images/a/1.png images/b/1.png", {"train": ["a", "b"]}),
+        ("a/2023/1.png a/2024/1.png b/2023/1.png b/2024/1.png", {"train": list("aabb")}),
+        ("a/images/1.png b/images/1.png", {"train": ["a", "b"]}),
+        ("mask/1.png no_mask/1.png", {"train": ["mask", "no_mask"]}),
+        ("face/1.png face_mask/1.png", {"train": ["face", "face_mask"]}),
+        ("a/1.png a/1_left.png b/2_mask.png", {"train": ["a", "a", "b"]}),
         ("10/1.png 9/1.png", {"train": ["9", "10"]}),
         ("train/cafe\u0301/1.png val/café/1.png", {"train": ["café"], "val": ["café"]}),
     ],
@@ -85,6 +81,22 @@ def test_folder_layouts(tmp_path, names, expected):
     [
         ("1.png 2.png", "no labels"),
         ("train/1.png test/1.png", "no labels"),
+        ("train_images/1.png test_images/1.png", "no labels"),
+        ("TrainSet/1.png ValSet/1.png", "no labels"),
+        ("dogs_train/1.png dogs_test/1.png", "no labels"),
+        ("images_001/1.png images_002/2.png", "no labels"),
+        ("images/1.png masks/1.png", "no labels"),
+        ("bus/1.png train/1.png test/1.png", "a split, or a class"),
+        (
+            "color/a/1.png color/b/1.png grey/a/1.png grey/b/1.png",
+            "color, grey.*a, b.*/color, .*/grey",
+        ),
+        (
+            "train/day/a/1.png train/day/b/1.png train/night/a/2.png train/night/b/2.png",
+            "train/day",
+        ),
+        ("a/1.png b/1.png copy/a/1.png copy/b/1.png", "these paths: .*/copy"),
+        ("images/a/1.png images/b/1.png docs/banner.png", "these paths: .*/images"),
         ("train/1.png test/cat/1.png", "no labels"),
         ("train/cat/1.png val/Cat/1.png", "unknown class 'Cat'.*Did you mean cat"),
         ("train/steam/1.png bus/red/1.png", "a split, or a class"),
@@ -95,6 +107,39 @@ def test_folder_layouts(tmp_path, names, expected):
 def test_folder_mistakes(tmp_path, names, message):
     with pytest.raises(UserError, match=message):
         load_dataset(tree(tmp_path, *names.split()), 8)
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask"),
+    [
+        ("{}/7.png", "{}/7_mask.png"),
+        ("{}/x (7).jpg", "{}/x (7)_mask_1.png"),
+        ("{}/7.jpg", "{}/mask-7.png"),
+        ("{}/7.png", "{}/7_lesion.png"),
+        ("{}/7_image.png", "{}/7_seg.png"),
+        ("{}/images/7.png", "{}/masks/7.png"),
+        ("{}/7.png", "{}/masks/7.png"),
+        ("{}/7.png", "{} GT/7.png"),
+        ("photos/{}/7.jpg", "ground_truth/{}/7_mask.png"),
+    ],
+)
+def test_masks_are_left_out_and_counted(tmp_path, photo, mask, caplog):
+    for name, image in zip("ab", IMAGES, strict=False):
+        write_image(tmp_path / photo.format(name), image)
+        write_image(tmp_path / mask.format(name), (image[..., 0] > 100).astype(np.uint8) * 255)
+    data = load_dataset(tmp_path, 8)
+    assert contents(data) == {"train": ["a", "b"]}
+    np.testing.assert_allclose(pixels(data.train).mean((1, 2)), IMAGES[:2].mean((1, 2)), atol=3)
+    assert "Not using 2 masks" in caplog.text
+
+
+def test_runs_and_reports_are_never_data(tmp_path):
+    tree(tmp_path, "a/1.png", "b/1.png", "runs/x/figures/1.png", "page_figures/1.png")
+    tree(tmp_path, "figures/1.png", "venv/lib/logo.png", "wandb/media/1.png")
+    for name in ("runs/x/config.json", "config.json", "page.html", "venv/pyvenv.cfg"):
+        (tmp_path / name).write_text('{"format_version": 1}')
+    assert contents(load_dataset(tmp_path, 8)) == {"train": ["a", "b"]}
+    assert list_images(tmp_path) == [tmp_path / "a/1.png", tmp_path / "b/1.png"]
 
 
 def test_unused_files_are_reported(tmp_path, caplog):
@@ -123,6 +168,7 @@ def rows_reversed(text):
     [
         str,
         str.upper,
+        lambda text: text.replace("id,label\n", ""),
         rows_reversed,
         lambda text: "\ufeff" + text.replace(",", ";").replace("\n", "\r\n"),
         lambda text: text.replace(",", "\t").replace("\n", "\r"),
@@ -152,7 +198,6 @@ def test_kaggle_labels_as_people_save_them(kaggle, change):
         ("12,bird", "12,", "line 13"),
         ("12,bird", "12,bird,cat", "line 13"),
         ("12,bird", "", r"no row for .*12\.png"),
-        ("id,label", "", "no header"),
     ],
 )
 def test_kaggle_mistakes(kaggle, old, new, message):
