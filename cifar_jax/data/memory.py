@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from cifar_jax.data.cache import Source
+from cifar_jax.data.dataset import NEGATIVE
 from cifar_jax.data.images import as_batch, name_of
 from cifar_jax.data.listing import SPLIT_NAMES
 from cifar_jax.data.opening import ImageFile
@@ -55,14 +56,23 @@ def _pairs(data: Mapping) -> dict[str, tuple[Any, np.ndarray]]:
             raise UserError(
                 'Give data as a path, as (images, labels), or as {"train": (images, labels), ...}.'
             )
-        images, labels = (
-            as_batch(pair[0]),
-            as_labels(np.asarray(pair[1]), f"The labels of the {split} split"),
-        )
+        images, labels = as_batch(pair[0]), _labels(pair[1], split)
         if len(images) != len(labels):
             raise UserError(
                 f"The {split} split has {len(images):,} images and {len(labels):,} labels. "
                 "Give each image one."
             )
         pairs[split] = images, labels
+    if not pairs:
+        raise UserError("The data has no labelled images. Give (images, labels).")
     return pairs
+
+
+def _labels(given: Any, split: str) -> np.ndarray:
+    labels = np.asarray(given)
+    if labels.dtype == object:  # as pandas keeps names
+        labels = np.asarray(labels.tolist())
+    labels = as_labels(labels, f"The labels of the {split} split")
+    if np.unique(labels).tolist() == [NEGATIVE, 1]:
+        raise UserError("The label -1 marks an image of no class. Number two classes 0 and 1.")
+    return labels

@@ -136,7 +136,9 @@ def test_a_cache_without_room_or_access_says_so(tmp_path, cache_home, monkeypatc
 def test_data_in_memory_loads_like_a_file_and_leaves_nothing(tmp_path, cache_home):
     names = np.array(["cat", "dog"])[LABELS]
     mixed = [write_image(tmp_path / "a.png", IMAGES[0]), Image.fromarray(IMAGES[1]), *IMAGES[2:8]]
-    data = load_dataset({"train": (mixed, list(names[:8])), "test": (IMAGES[8:], names[8:])}, 4)
+    data = load_dataset(
+        {"train": (mixed, names[:8].astype(object)), "test": (IMAGES[8:], names[8:])}, 4
+    )
     assert not list(cache_home.iterdir())
     file = write_npz(tmp_path / "a.npz", (IMAGES[:8], names[:8]), test=(IMAGES[8:], names[8:]))
     assert (data.class_names, data.fingerprint) == (
@@ -157,6 +159,7 @@ def test_data_in_memory_loads_like_a_file_and_leaves_nothing(tmp_path, cache_hom
         ((IMAGES, LABELS[1:]), "12 images and 11 labels"),
         ((IMAGES, None), "one class"),
         ((IMAGES, LABELS / 3), "one class"),
+        ((IMAGES, LABELS * 2 - 1), "0 and 1"),
         ((LABELS, IMAGES), "shape"),
         ({"tset": (IMAGES, LABELS)}, "Did you mean test"),
         ({"val": (IMAGES, LABELS), "valid": (IMAGES, LABELS)}, "twice"),

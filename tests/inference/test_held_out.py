@@ -261,3 +261,14 @@ def test_no_held_out_picture_was_trained_on(tmp_path, monkeypatch, seed):
                 checked += len(images)
         parent, inherited = paths[-1], trained[-1]
     assert checked
+
+
+def test_a_group_column_keeps_each_patient_on_one_side(photos, run):
+    rows = [f"{CLASSES[n % 2]}/{n}.png,{CLASSES[n % 2]},p{n // 4}\n" for n in range(40)]
+    (photos / "labels.csv").write_text("".join(["file,finding,patient\n", *rows]))
+    table = photos / "labels.csv"
+    data = start(run, table, label_column="finding", group_column="patient", validation=0.3)
+    val, train = ({n // 4 for n in shown(split)} for split in (data.val, data.train))
+    assert (len(val), len(train), len(data.val)) == (3, 7, 12)
+    assert scored(run) == ("val", sorted(shown(data.val)))
+    assert scored(run, write(photos.with_name("plain"), [50, 51])) == ("unseen", [50, 51])
