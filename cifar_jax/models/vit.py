@@ -18,11 +18,15 @@ def quick_gelu(x: jax.Array) -> jax.Array:
     return x * nn.sigmoid(1.702 * x)
 
 
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-    """For each query [N, Q, heads, D], a mean of the values [N, T, heads, D], in float32."""
-    queries, keys, values = (part.astype(jnp.float32) for part in (queries, keys, values))
-    scores = jnp.einsum("nqhd,nthd->nhqt", queries * queries.shape[-1] ** -0.5, keys)
-    return jnp.einsum("nhqt,nthd->nqhd", nn.softmax(scores), values)
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, heads: int) -> jax.Array:
+    """For each query [N, Q, F], a mean of the values [N, T, F] weighted by its match with their keys."""
+
+    def by_head(x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32).reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+    scale = (queries.shape[2] / heads) ** -0.5
+    scores = (scale * by_head(queries)) @ by_head(keys).mT
+    return (nn.softmax(scores) @ by_head(values)).swapaxes(1, 2).reshape(queries.shape)
 
 
 class Embedding(nn.Module):
@@ -68,7 +72,7 @@ class TransformerBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool, outputs: int | None = None) -> jax.Array:
-        count, length, features = x.shape
+        features = x.shape[-1]
         norm = partial(nn.LayerNorm, self.epsilon, self.dtype)
         dense = partial(Dense, kernel_init=small_normal, dtype=self.dtype)
 
@@ -78,10 +82,9 @@ class TransformerBlock(nn.Module):
             return x + stochastic_depth(branch, self.drop_path, train)
 
         y = dense(3 * features, name="qkv")(norm(name="norm1")(x))
-        y = y.reshape(count, length, 3, self.heads, features // self.heads)
-        x = x[:, :outputs]
-        y = attend(y[:, :outputs, 0], y[:, :, 1], y[:, :, 2]).reshape(x.shape)
-        x = add(x, dense(features, name="projection")(y), "scale1")
+        queries, keys, values = jnp.split(y, 3, axis=-1)  # Slices would have a slower gradient.
+        y = attend(queries[:, :outputs], keys, values, self.heads)
+        x = add(x[:, :outputs], dense(features, name="projection")(y), "scale1")
 
         y = dense(self.hidden, name="expand")(norm(name="norm2")(x))
         y = quick_gelu(y) if self.quick_gelu else gelu(y)
