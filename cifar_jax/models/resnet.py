@@ -135,8 +135,7 @@ class Stem(Part):
             stride = 2 if self.large and number == 1 else 1
             x = conv(x, features, kernel=kernel, stride=stride, name=f"conv{number}")
             x = nn.relu(self.norm(x, train, name=f"norm{number}"))
-        # After a ReLU, padding with zeros changes no maximum.
-        return max_pool(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), 3) if self.large else x
+        return max_pool(x, 3, padding=1) if self.large else x
 
 
 class ResNet(ScalableNetwork):

@@ -19,10 +19,12 @@ def quick_gelu(x: jax.Array) -> jax.Array:
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, heads: int) -> jax.Array:
-    """For each query [N, Q, F], a mean of the values [N, T, F] weighted by its match with their keys."""
+    """For each query [N, Q, F], a mean of the values [N, T, F], weighted by how the keys match."""
 
     def by_head(x: jax.Array) -> jax.Array:
-        return x.astype(jnp.float32).reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+        return (
+            x.astype(jnp.float32).reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+        )
 
     scale = (queries.shape[2] / heads) ** -0.5
     scores = (scale * by_head(queries)) @ by_head(keys).mT

@@ -104,7 +104,9 @@ def test_stochastic_depth_drops_whole_branches_for_single_images(name):
     model = create_model(name, num_classes=3, drop_path=0.5, **TINY[name])
     train = partial(model.apply, train=True, mutable=["batch_stats"])
     copies = np.repeat(IMAGES[:1], 32, axis=0)
-    outputs, _ = jax.jit(train)(random_variables(model), copies, rngs={"dropout": jax.random.key(0)})
+    outputs, _ = jax.jit(train)(
+        random_variables(model), copies, rngs={"dropout": jax.random.key(0)}
+    )
     # The first block is never dropped. The second has one branch, or in a ViT two.
     alike = abs(outputs[:, None] - outputs).max(axis=-1) < 1e-4
     assert len(np.unique(alike, axis=0)) == (4 if name == "vit" else 2)

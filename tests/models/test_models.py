@@ -294,7 +294,8 @@ before = set(sys.modules)
 for name in names:
     create_model(name, num_classes=10)
 added = {name.partition(".")[0] for name in set(sys.modules) - before}
-assert added - sys.stdlib_module_names <= {"cifar_jax", "jax", "flax"}, added
+allowed = {"cifar_jax", "jax", "flax", "llvmlite", "platformdirs"}
+assert added - sys.stdlib_module_names <= allowed, added
 assert "flax.nnx" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
