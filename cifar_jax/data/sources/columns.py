@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ _NO_LABEL = re.compile(
 _SPLIT_VALUES = SPLIT_NAMES | {"dev": "val", "eval": "test"}
 _SPLIT_FLAG = re.compile(rf"is({'|'.join(SPLIT_NAMES)})")
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
-_MISSING = {"nan", "n/a", "#n/a", "null"}
+_MISSING = re.compile(r"nan|-?inf|#?n/a|null|#[a-z0/]+[!?]", re.IGNORECASE)
+_FLOAT = re.compile(r"-?[0-9]+(\.0+|(\.[0-9]+)?e\+[0-9]{1,2})", re.IGNORECASE)
 _FRACTION = re.compile(r"-?[0-9]*[.,][0-9]+(e-?[0-9]+)?")
 
 
@@ -107,12 +109,15 @@ def possible_labels(table: Table, taken: set[int]) -> list[Labels]:
         for column, heading in enumerate(table.header)
         if column not in taken and not _NO_LABEL.fullmatch(plain(heading))
     }
+    free = {column: labels for column, labels in free.items() if any(labels.values)}
     flags = [column for column, labels in free.items() if _is_flag(labels)]
     found = []
     if len(flags) > 1:
         marks = zip(*(free[column].values for column in flags), strict=True)
         counts = collections.Counter(sum(_TRUTH.get(c.lower(), 0) for c in row) for row in marks)
-        if counts[1] == len(table.rows) or (len(flags) == len(free) and counts[1] > counts[0]):
+        if counts[1] >= 0.9 * len(table.rows) or (
+            len(flags) == len(free) and counts[1] > counts[0]
+        ):
             found.append(_one_hot(table, flags))
             free = {column: labels for column, labels in free.items() if column not in flags}
     for labels in free.values():
@@ -120,7 +125,7 @@ def possible_labels(table: Table, taken: set[int]) -> list[Labels]:
         repeats = 1 < len(distinct) <= 0.9 * len(table.rows)
         is_alone = len(table.header) == len(taken) + 1
         measures = any(_FRACTION.fullmatch(value) or is_image(value) for value in distinct)
-        if distinct and (repeats or is_alone) and not measures:
+        if (repeats or is_alone) and not measures:
             found.append(labels)
     return found
 
@@ -128,7 +133,10 @@ def possible_labels(table: Table, taken: set[int]) -> list[Labels]:
 def only_one(table: Table, choices: list[Labels]) -> Labels:
     """Columns that sort the rows alike, such as a class's number and its name, are one choice."""
     if not all(sort_alike(choices[0].values, other.values) for other in choices[1:]):
-        raise ambiguous(table.path, "label", [choice.heading for choice in choices])
+        error = ambiguous(table.path, "label", [choice.heading for choice in choices])
+        if sum(map(_is_flag, choices)) > 1:
+            raise UserError(f"{error} For one-hot columns, give their names with commas between.")
+        raise error
     return min(choices, key=lambda c: (plain(c.heading) != "label", c.values[0].isdigit()))
 
 
@@ -138,14 +146,22 @@ def sort_alike(one: list[str], other: list[str]) -> bool:
 
 def _cells(table: Table, column: int) -> list[str]:
     cells = table.column(column)
-    # A spreadsheet or a data frame may write the class 3 as 3.0.
-    spelling = {cell: re.sub(r"^(-?[0-9]+)\.0+$", r"\1", cell) for cell in set(cells)}
-    return ["" if cell.lower() in _MISSING else spelling[cell] for cell in cells]
+    spelling = {cell: _tidy(cell) for cell in set(cells)}
+    return [spelling[cell] for cell in cells]
+
+
+def _tidy(cell: str) -> str:
+    """Programs write the class 3 as 3.0 or 3e+00, and a gap as NaN or #REF!."""
+    cell = unicodedata.normalize("NFKC", cell)
+    if _FLOAT.fullmatch(cell) and float(cell).is_integer():
+        return str(int(float(cell)))
+    return "" if _MISSING.fullmatch(cell) else cell
 
 
 def _is_flag(labels: Labels) -> bool:
-    distinct = {value.lower() for value in set(labels.values)} - {""}
-    return bool(distinct) and distinct <= _TRUTH.keys()
+    """Whether a column says yes or no, but for a few slips."""
+    filled = [value.lower() for value in labels.values if value]
+    return sum(value in _TRUTH for value in filled) >= 0.9 * len(filled)
 
 
 def _one_hot(table: Table, columns: list[int]) -> Labels:
@@ -153,6 +169,11 @@ def _one_hot(table: Table, columns: list[int]) -> Labels:
     values = []
     for row, cells in enumerate(zip(*(_cells(table, c) for c in columns), strict=True)):
         marked = [h for h, cell in zip(headings, cells, strict=True) if _TRUTH.get(cell.lower())]
+        for cell in cells:
+            if cell and cell.lower() not in _TRUTH:
+                raise UserError(
+                    f"{table.where(row)}: {cell!r} is in a one-hot column. Write 0 or 1."
+                )
         if len(marked) > 1:
             raise UserError(
                 f"{table.where(row)}: the image is marked as {' and '.join(marked)}, but it can "

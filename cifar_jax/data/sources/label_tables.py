@@ -45,7 +45,7 @@ def recognise(listing: Listing, columns: Columns, given: str = "") -> Source | N
         return None
     for sheet, labels in chosen.items():
         columns.index("image", sheet.table.header, sheet.table.path)
-        logger.info("The labels are %s's %r.", sheet.name, labels.heading[:60])
+        logger.info("Taking the labels from %r in %s.", labels.heading[:60], sheet.name)
     images = labelled_images(listing, chosen, sheets, with_folders=not given)
     return source_of(listing.root / given, images, [sheet.table.path for sheet in chosen])
 
@@ -121,8 +121,7 @@ def _best(sheets: list[Sheet], known: dict[Sheet, Labels]) -> dict[Sheet, Labels
 
     for level in sorted(set(map(rank, sheets)), reverse=True):
         found = _labelled([sheet for sheet in sheets if rank(sheet) == level], known=known)
-        if len(found) > 1:  # One that gives each row a label of its own lists the classes.
-            found = {s: c for s, c in found.items() if len(set(c.values)) < len(c.values)} or found
+        found = {s: its for s, its in found.items() if not _lists_classes(s, its)} or found
         # Tables in different folders, such as one for each class, add up.
         if len({folder_of(sheet.name) for sheet in found}) < len(found):
             if all(labels.heading == FOLDER and not sheet.split for sheet, labels in found.items()):
@@ -134,6 +133,12 @@ def _best(sheets: list[Sheet], known: dict[Sheet, Labels]) -> dict[Sheet, Labels
         if found:
             return found
     return {}
+
+
+def _lists_classes(sheet: Sheet, labels: Labels) -> bool:
+    """A table that gives each class's number a name seems to label numbered images."""
+    numbers = all(map(str.isdigit, sheet.table.column(sheet.image_column)))
+    return numbers and len(set(labels.values)) == len(labels.values)
 
 
 def _labelled(
@@ -157,9 +162,10 @@ def _held_out_labels(sheet: Sheet, known: dict[Sheet, Labels]) -> Labels | None:
             sheet.table.has(labels.heading) and other.table.header[0] != "1"
         ):
             found = sheet.chosen(labels.heading)
-            values = set(found.values) if found else set()
-            is_filler = values <= {"0"} or (len(values) == 1 and not values & set(labels.values))
-            return None if sheet.split == "test" and is_filler else found
+            if found and sheet.split == "test" and _is_filler(found, labels):
+                logger.warning("Not using %s: every row has the same label.", sheet.table.path)
+                return None
+            return found
     classes = {label for labels in known.values() for label in labels.values}
     classes = classes or set(class_folders(sheet.listing.images) or ())
     usual, choices = sheet.free_labels()
@@ -174,6 +180,12 @@ def _held_out_labels(sheet: Sheet, known: dict[Sheet, Labels]) -> Labels | None:
     if fitting and not sheet.columns.label:
         return choose.only_one(sheet.table, fitting)
     return sheet.labels(is_given=False) if usual or not known or sheet.split == "val" else None
+
+
+def _is_filler(labels: Labels, trained: Labels) -> bool:
+    first = labels.values[0]
+    is_doubtful = len(labels.values) >= 10 or first == "0" or first not in trained.values
+    return set(labels.values) == {first} and is_doubtful
 
 
 def _adds_nothing_to_folders(chosen: dict[Sheet, Labels], columns: Columns) -> bool:

@@ -60,7 +60,7 @@ def _beside_photos(listing: Listing, folders: dict[str, dict[str, list[str]]]) -
 def _in_own_folders(listing: Listing, folders: dict[str, dict[str, list[str]]]) -> set[str]:
     """`masks/x.png` for `images/x.png`. The classes `mask` and `no_mask` hold photos, and stay."""
     suspects: dict[str, list[str]] = {}
-    photos: dict[str, str] = {}  # the folder of each name
+    photos: dict[str, list[str]] = {}  # the folders that hold each name
     for folder, stems in folders.items():
         parts = folder.split("/")
         marks = [
@@ -70,23 +70,27 @@ def _in_own_folders(listing: Listing, folders: dict[str, dict[str, list[str]]]) 
             home = "/".join(parts[: marks[0] + 1])
             suspects.setdefault(home, []).extend(i for images in stems.values() for i in images)
         else:
-            photos.update(dict.fromkeys(stems, folder))
+            for name in stems:
+                photos.setdefault(name, []).append(folder)
     masks: set[str] = set()
     for home, images in suspects.items():
-        twins = [twin for image in images if (twin := _twin(image, photos)) is not None]
+        twins = [found for image in images if (found := _twin_folders(image, photos))]
         if 2 * len(twins) <= len(images):
             continue
         parent = home.rpartition("/")[0]
-        beside = twins[0].removeprefix(parent).lstrip("/").partition("/")[0]
-        if not beside or names.is_storage(beside) or _are_masks(listing, images):
+        # The photos of masks/ lie in its parent, or in images/ beside it.
+        near = [f.removeprefix(parent).strip("/") for f in twins[0] if f.startswith(parent)]
+        if any(not f or names.is_storage(f.partition("/")[0]) for f in near) or _are_masks(
+            listing, images
+        ):
             masks.update(images)
     return masks
 
 
-def _twin(image: str, photos: dict[str, str]) -> str | None:
+def _twin_folders(image: str, photos: dict[str, list[str]]) -> list[str]:
     name = stem(image)
     match = _SUFFIXED.fullmatch(name)
-    return photos.get(name, photos.get(match[1]) if match else None)
+    return photos.get(name) or photos.get(match[1] if match else name, [])
 
 
 def _are_masks(listing: Listing, images: list[str]) -> bool:

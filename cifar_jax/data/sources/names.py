@@ -57,7 +57,9 @@ def is_unlabelled(name: str) -> bool:
 
 def holds_tables(folder: str) -> bool:
     """Whether this is a folder such as `annotations`, whose images lie beside it."""
-    return bool(re.search(f"{_LABELS}|meta|csv|split|list|table|export", folder, re.I))
+    return any(
+        re.fullmatch(f"{_LABELS}|(meta|csv|split|list|table|export)s?", w) for w in words(folder)
+    )
 
 
 def promises_labels(name: str) -> bool:

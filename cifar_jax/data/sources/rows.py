@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import logging
-import unicodedata
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from cifar_jax.data.sources.columns import Labels
 from cifar_jax.data.sources.image_index import folder_of
 from cifar_jax.data.sources.labels import Labelled
 from cifar_jax.data.sources.sheets import Sheet
+from cifar_jax.data.sources.tables import FOLDER
 from cifar_jax.errors import UserError, suggest
 
 logger = logging.getLogger(__name__)
 
+_NOT_ONE_LABEL = re.compile(r"^[\[{]|[\x00-\x1f]")  # a list, or text that an open quote swallowed
 _KAGGLE_CIFAR_TABLE = "trainlabels.csv"
 # With this share of that table's rows naming CIFAR-10's classes, any other label is a slip.
 _CIFAR_SHARE = 0.75
@@ -70,10 +72,10 @@ def _add_rows(rows: dict[str, _Row], sheet: Sheet, labels: Labels) -> None:
             continue
         image = sheet.image(number)
         split = split or names.split_of(folder_of(image)) or "train"
-        if not label or "\n" in label or label.startswith(("[", "{")):
+        if not label or _NOT_ONE_LABEL.search(label):
+            found = f"{label[:60]!r} is not one label" if label else "the image has no label"
             raise UserError(
-                f"{table.where(number)}: {label[:60]!r} is not one label. "
-                "Give the image one class, or remove the line."
+                f"{table.where(number)}: {found}. Give it one class, or remove the line."
             )
         row = _Row(sheet, number, split, label, group)
         if (other := rows.setdefault(image, row)) is not row:
@@ -104,14 +106,15 @@ def _spellings(rows: list[_Row]) -> dict[str, str]:
             raise UserError(
                 f"{sheet.table.where(number)}: unknown class {label!r}. {suggest(label, known)}"
             )
-    spelling = {label: " ".join(unicodedata.normalize("NFC", label).split()) for label in first}
+    spelling = {label: " ".join(label.split()) for label in first}
     by_case: dict[str, str] = {}
     for label, row in sorted(first.items(), key=lambda item: item[1].number):
         name = spelling[label]
-        if (other := by_case.setdefault(name.casefold(), name)) != name:
+        key = name.casefold().replace("_", " ").removesuffix(".")
+        if (other := by_case.setdefault(key, name)) != name:
             raise UserError(
                 f"{row.sheet.table.where(row.number)}: {label!r} differs from {other!r} only in "
-                "letter case. Spell them alike, or rename one."
+                "letter case or punctuation. Spell them alike, or rename one."
             )
     return spelling
 
@@ -142,6 +145,15 @@ def _account_for(
     if rest:
         named = {image for sheet in sheets for found in sheet.matches for image in found}
         rest = [image for image in rest if image not in named]
+    if homes := {row.sheet.own_folder for row in rows.values()} - {""}:
+        beside = {image.partition("/")[0] for image in rest if "/" in image}
+        beside -= {folder.partition("/")[0] for folder in tables}
+        if others := sorted(name for name in beside if not names.is_unlabelled(name)):
+            raise UserError(
+                f"In {listing.root}, {min(homes)}/ has a label table, but {others[0]}/ holds other "
+                f"images. Give the path of one set, such as {listing.root / min(homes)}, or take "
+                f"the folders for classes with --config.data.label_column={FOLDER}."
+            )
     if lost := [i for i in rest if folder_of(i) in tables and names.split_of(folder_of(i))]:
         raise UserError(
             f"{tables[folder_of(lost[0])]} has no row for {listing.path(lost[0])} "

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import re
+import unicodedata
 from pathlib import Path
 
 from cifar_jax.data.listing import Listing
@@ -37,6 +38,13 @@ class Sheet:
         return names.split_of(folder_of(self.name)) or names.split_in(Path(self.name).stem)
 
     @property
+    def own_folder(self) -> str:
+        """The table's top folder, unless that is a split or a folder like `annotations`."""
+        top = folder_of(self.name).partition("/")[0]
+        is_plain = names.split_in(top) or names.is_storage(top) or names.holds_tables(top)
+        return "" if is_plain else top
+
+    @property
     def is_predictions(self) -> bool:
         said = re.search("submission|prediction", Path(self.name).stem, re.IGNORECASE)
         return bool(said) or self.table.header[:3] in _OUR_HEADERS
@@ -66,7 +74,8 @@ class Sheet:
         """The class folder of each row's image, if the images lie in what may be such folders."""
         images = [found[0] if found else "" for found in self.matches]
         classes = class_folders(images)
-        if not classes and self.split in ("val", "test"):  # A small split may have one class.
+        # A small split may have one class, and each class folder may have a table of its own.
+        if not classes and (self.split in ("val", "test") or self.own_folder):
             classes = (class_folders(images + self.listing.images) or [])[: len(images)]
         return Labels(FOLDER, classes) if classes and any(classes) else None
 
@@ -93,20 +102,25 @@ class Sheet:
         if self.columns.label:
             return self.chosen(self.columns.label)
         usual, choices = self.free_labels()
-        if self.folders and not is_given:
-            folders = self.folders.values
-            if alike := [c for c in choices if choose.sort_alike(c.values, folders)]:
-                named = [choice for choice in alike if choice.values == folders]
-                return (
-                    choose.only_one(self.table, named or alike) if usual or named else self.folders
-                )
-            if not choices or not (usual or names.promises_labels(Path(self.name).stem)):
-                choices = [*choices, self.folders]
         if not choices:
             return self.folders
+        if is_given or not self.folders:
+            return choose.only_one(self.table, choices)
+        # The images lie in what may be class folders, so those are a choice too.
+        folders = self.folders
+        if same := [choice for choice in choices if choice.values == folders.values]:
+            return same[0]
+        says_so = names.promises_labels(Path(self.name).stem) or any(
+            plain(labels.heading) in ("label", "labels") for labels in usual
+        )
+        if alike := [c for c in choices if choose.sort_alike(c.values, folders.values)]:
+            if not (usual and self._names_most_images()):
+                return folders
+            choices = alike
+        elif not (says_so and self._names_most_images()):
+            choices = [*choices, folders]
         labels = choose.only_one(self.table, choices)
-        if self.folders and not is_given:
-            self._refuse_contradiction(labels, self.folders)
+        self._refuse_contradiction(labels, folders)
         return labels
 
     def chosen(self, heading: str) -> Labels | None:
@@ -114,11 +128,17 @@ class Sheet:
             return self.folders
         return choose.chosen_labels(self.table, heading)
 
+    def _names_most_images(self) -> bool:
+        homes = {folder_of(found[0]) for found in self.matches if found}
+        there = sum(folder_of(image) in homes for image in self.listing.images)
+        return 2 * len(self.matches) > there
+
     def _refuse_contradiction(self, labels: Labels, folders: Labels) -> None:
         """Someone has moved photos between class folders, or has corrected the table."""
         pairs = list(zip(labels.values, folders.values, strict=True))
         differing = [row for row, pair in enumerate(pairs) if all(pair) and pair[0] != pair[1]]
-        if 0 < 2 * len(differing) < len(pairs):
+        classes = set(folders.values)
+        if differing and 2 * sum(label in classes for label in labels.values) > len(pairs):
             label, folder = pairs[differing[0]]
             raise UserError(
                 f"{self.table.where(differing[0])} gives the label {label!r} to an image in the "
@@ -152,7 +172,10 @@ def class_folders(images: list[str]) -> list[str] | None:
         splits = [part for part in parts if names.is_split(part)]
         paths[folder] = parts[parts.index(splits[0]) + 1 :] if splits else parts
     shared = len(os.path.commonprefix(list(paths.values())))  # noqa: RUF071 (these are lists)
-    classes = {folder: "".join(parts[shared : shared + 1]) for folder, parts in paths.items()}
+    classes = {
+        folder: unicodedata.normalize("NFKC", "".join(parts[shared : shared + 1]))
+        for folder, parts in paths.items()
+    }
     if len(set(classes.values()) - {""}) < 2:
         return None
     return [classes[folder_of(image)] if image else "" for image in images]

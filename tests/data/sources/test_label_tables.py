@@ -96,6 +96,11 @@ LAYOUTS = {
         },
         TRAIN,
     ),
+    "a test table with a filler": (
+        "train/1.jpg train/2.jpg test/1.jpg test/2.jpg",
+        {"train.csv": "id,label\n1,0e+00\n2,1.0e+00\n", "test.csv": "id,label\n1,0\n2,0\n"},
+        {"train": ["0", "1"]},
+    ),
     "a table for each split": (
         "train/1.jpg train/2.jpg test/1.jpg test/2.jpg",
         {"Training_set.csv": "id,kind\n1,a\n2,b\n", "Testing_set.csv": "id,kind\n1,b\n2,a\n"},
@@ -150,6 +155,11 @@ LAYOUTS = {
         {"meta/train.txt": "a/1\nb/1\nb/2\n", "meta/test.txt": "a/2\n"},
         {"train": ["a", "b", "b"], "test": ["a"]},
     ),
+    "a table in each class folder": (
+        "00/x.ppm 00/y.ppm 01/x.ppm",
+        {"00/GT-00.csv": "File;ClassId\nx.ppm;0\ny.ppm;0", "01/GT-01.csv": "File;ClassId\nx.ppm;1"},
+        {"train": list("001")},
+    ),
     "class folders with captions": (
         FOLDERS,
         {"metadata.csv": table("file_name,text,width", "{id}.jpg,Dog {n},{half}")},
@@ -193,6 +203,19 @@ def test_layouts(tmp_path, layout):
         (FLAT, {"train.csv": "id,label\na1,x\nb2,y", "val.csv": "id,label\nc3,z"}, "class 'z'"),
         ("small/a1.jpg large/a1.jpg", {"labels.csv": "id,label\na1,x"}, "large/a1.jpg or .*small"),
         ("train/1.jpg test/2.jpg", {"train.csv": "id,label\n1,x\n2,y"}, "no image with the id 2"),
+        (FLAT, {"a.csv": "id,label\na1,pug\nb2,Pug."}, "line 3: 'Pug.' differs from 'pug'"),
+        (FLAT, {"a.csv": "id,label\na1,1\nb2,#REF!"}, "line 3: the image has no label"),
+        (FOLDERS, {"pug/poses.csv": "id,pose\na1,sits\nc3,runs"}, "'pose', 'folder'"),
+        (
+            f"{FOLDERS} pug/5.jpg",
+            {"labels.csv": "id,label\na1,blurred\nb2,blurred"},
+            "'label', 'folder'",
+        ),
+        (
+            "cars/1.jpg dogs/train/a1.jpg dogs/train/b2.jpg",
+            {"dogs/train.csv": "id,label\na1,x\nb2,y"},
+            "dogs/ has a label table, but cars/",
+        ),
         (FOLDERS, {"a.csv": table("id,site", "{id},{half}")}, "'site', 'folder'"),
         (
             FOLDERS,
