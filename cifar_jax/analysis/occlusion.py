@@ -4,25 +4,10 @@ The method and its constants are those of jonhoo/periscope. Lengths are given fo
 images, and scale with the side. See docs/occlusion.md.
 """
 
-import itertools
-import logging
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 from scipy import ndimage
 
-from cifar_jax.data import Split
-from cifar_jax.data.dataset import NEGATIVE
-from cifar_jax.errors import UserError, suggest
-from cifar_jax.files import atomic
-from cifar_jax.inference.classifier import Classifier, chunk_size, chunks
-from cifar_jax.inference.evaluation import load_split, metered
-from cifar_jax.inference.run import Run
-
-logger = logging.getLogger(__name__)
+from cifar_jax.inference.backend import Backend, chunk_size, chunks, plain
 
 REFERENCE_SIDE = 128
 GRID = 16
@@ -30,7 +15,6 @@ PATCH_SIDE = 23
 PATCH_FRAME = 2  # the patch's rim, which gets no noise
 MASK_SIGMA = 7
 BACKGROUND_SIGMA = 12
-SELECTIONS = ("mistakes", "all")
 
 
 def patch_grid(size: int) -> tuple[np.ndarray, int]:
@@ -58,13 +42,13 @@ def probes(pixels: np.ndarray) -> np.ndarray:
     return copies
 
 
-def detect(net: Classifier, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
+def detect(net: Backend, pixels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """The probability of each image's `classes` [N, K] with each patch hidden: [N, K, G, G]."""
-    grid = len(patch_grid(net.image_size)[0])
+    grid = len(patch_grid(pixels.shape[1])[0])
     found = np.empty((*classes.shape, grid, grid), np.float32)
-    for rows in chunks(len(pixels), _images_per_chunk(net.image_size)):
+    for rows in chunks(len(pixels), images_per_chunk(pixels.shape[1], len(net.class_names))):
         hidden = probes(pixels[rows]).reshape(-1, *pixels.shape[1:])
-        answers = net.view_probabilities(hidden, "plain")[0].reshape(len(rows), grid, grid, -1)
+        answers = plain(net, hidden).reshape(len(rows), grid, grid, -1)
         found[rows] = answers[np.arange(len(rows))[:, None], :, :, classes[rows]]
     return found
 
@@ -89,76 +73,9 @@ def focus(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.rint(blurred + mask[..., None] * (pixels - blurred)).astype(np.uint8)
 
 
-def write_sets(
-    run: Run,
-    output: Path,
-    *,
-    data: str | None = None,
-    images: str = "mistakes",
-    limit: int | None = None,
-) -> dict[str, int]:
-    """Write masked copies of training images, and return how many each file has.
-
-    goal.npz keeps what speaks for the true class, and notgoal.npz the rest. retrain.npz has both,
-    the second as negative examples. Each also has the run's validation images, unaltered.
-    """
-    if images not in SELECTIONS:
-        raise UserError(f"There are no images named {images}. {suggest(images, SELECTIONS)}")
-    net, output = run.single("occlusion map"), Path(output)
-    if output.exists() and not output.is_dir():
-        raise UserError(f"{output} is a file. Name a folder for the three sets.")
-    train = load_split(run, "train", data)
-    chosen = train.subset(_choose(net, train, images == "mistakes", limit or len(train)))
-    if not len(chosen):
-        raise UserError("The run gets every training image right. Use --images=all.")
-    shared = {"class_names": np.array(run.class_names), **_validation(run, data)}
-    count, labels = len(chosen), chosen.labels
-    logger.info("Masking %s of %s training images.", f"{count:,}", f"{len(train):,}")
-
-    output.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=output) as scratch:  # the sets may not fit in memory
-        both = np.memmap(scratch, np.uint8, "w+", shape=(2 * count, *chosen.pixels.shape[1:]))
-        goal, notgoal = both[:count], both[count:]
-        for rows in metered(chunks(count, _images_per_chunk(net.image_size)), count):
-            pixels = chosen.take(rows)
-            mask = masks(detect(net, pixels, labels[rows, None])[:, 0], net.image_size)
-            goal[rows], notgoal[rows] = focus(pixels, mask), focus(pixels, 1 - mask)
-        sets = {
-            "goal.npz": (goal, labels),
-            "notgoal.npz": (notgoal, labels),
-            "retrain.npz": (both, np.concatenate([labels, np.full_like(labels, NEGATIVE)])),
-        }
-        for name, (x, y) in sets.items():
-            with atomic(output / name) as draft:
-                np.savez(draft, x_train=x, y_train=y, **shared)
-    return {name: len(y) for name, (_, y) in sets.items()}
-
-
-def _choose(net: Classifier, train: Split, only_mistakes: bool, limit: int) -> np.ndarray:
-    """Up to `limit` positions, drawn at random, since sources are often sorted by class."""
-    order = np.random.RandomState(0).permutation(len(train))
-
-    def mistakes() -> Iterator[int]:
-        for chunk in metered(chunks(len(order), chunk_size(net.image_size)), len(order)):
-            rows = order[chunk]
-            predicted = net.view_probabilities(train.take(rows), "plain")[0][0].argmax(-1)
-            yield from rows[predicted != train.labels[rows]]
-
-    return np.sort(
-        np.fromiter(itertools.islice(mistakes() if only_mistakes else order, limit), int)
-    )
-
-
-def _validation(run: Run, data: str | None) -> dict[str, Any]:
-    try:
-        val = load_split(run, "val", data)
-    except UserError:  # the training split has loaded, so there is just no such split
-        return {}
-    return {"x_val": val.take(np.arange(len(val))), "y_val": val.labels}
-
-
-def _images_per_chunk(size: int) -> int:
-    return max(chunk_size(size) // len(patch_grid(size)[0]) ** 2, 1)
+def images_per_chunk(size: int, classes: int) -> int:
+    """How many images' probes, and the answers to them, to hold in memory at once."""
+    return max(chunk_size(size, classes) // len(patch_grid(size)[0]) ** 2, 1)
 
 
 def _blur(array: np.ndarray, sigma: float, *, axes: tuple[int, int]) -> np.ndarray:

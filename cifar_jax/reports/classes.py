@@ -8,7 +8,7 @@ from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
 from cifar_jax.metrics import confusion_matrix
-from cifar_jax.reports.drawing import figure_png, styled
+from cifar_jax.reports.drawing import class_labels, figure_bytes, styled
 
 MOST_DRAWN_CLASSES = 120
 MOST_CLASSES_WITH_NUMBERS = 20
@@ -63,6 +63,14 @@ def confusion_shares(labels: np.ndarray, predicted: np.ndarray, drawn: np.ndarra
     return counts[:, :-1] / np.maximum(counts.sum(1, keepdims=True), 1)
 
 
+def confusion_png(
+    labels: np.ndarray, predicted: np.ndarray, drawn: np.ndarray, names: Sequence[str], title: str
+) -> bytes:
+    short = class_labels(names)
+    shares = confusion_shares(labels, predicted, drawn)
+    return draw_confusion(shares, [short[number] for number in drawn], title)
+
+
 @styled()
 def draw_confusion(shares: np.ndarray, names: Sequence[str], title: str) -> bytes:
     count = len(names)
@@ -103,4 +111,4 @@ def draw_confusion(shares: np.ndarray, names: Sequence[str], title: str) -> byte
         figure.colorbar(
             axes.images[0], scale, ticks=[0, 0.05, 0.25, 0.5, 1], format="{x:.0%}"
         ).outline.set_visible(False)
-    return figure_png(figure, fit=True)
+    return figure_bytes(figure, fit=True)

@@ -1,6 +1,5 @@
 """Several runs side by side. It reads their records only: no weights, no data."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +8,10 @@ import numpy as np
 from matplotlib.colors import to_hex
 
 from cifar_jax.config import flatten, split_settings
+from cifar_jax.errors import UserError
+from cifar_jax.reports import differences
 from cifar_jax.reports.curves import Series, draw_curves
-from cifar_jax.reports.document import MISSING, Document
+from cifar_jax.reports.document import Document, write_bytes
 from cifar_jax.reports.drawing import colours
 from cifar_jax.runs.folder import RunFolder
 from cifar_jax.runs.history import best_epoch
@@ -19,9 +20,11 @@ SCORES = (
     "epochs",
     "best_epoch",
     "val_accuracy",
+    "val_mean_class_recall",
     "val_top5_accuracy",
     "test_accuracy",
     "test_accuracy_plain",
+    "test_mean_class_recall",
     "test_top5_accuracy",
     "parameters",
     "train_seconds",
@@ -32,6 +35,16 @@ class Spread(NamedTuple):
     mean: float | None = None
     deviation: float | None = None
     error: float | None = None  # the mean's standard error
+    runs: int = 1
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% interval for the mean of a score in [0, 1]."""
+        from scipy.special import stdtrit
+
+        assert self.mean is not None and self.error is not None
+        reach = stdtrit(self.runs - 1, 0.975) * self.error
+        return max(self.mean - reach, 0), min(self.mean + reach, 1)
 
 
 def results(folder: RunFolder) -> dict[str, Any]:
@@ -54,29 +67,33 @@ def spreads(rows: Sequence[dict[str, Any]]) -> dict[str, Spread]:
             found[name] = Spread(values[0])
         else:
             deviation = float(np.std(values, ddof=1))
-            found[name] = Spread(float(np.mean(values)), deviation, deviation / len(values) ** 0.5)
+            error = deviation / len(values) ** 0.5
+            found[name] = Spread(float(np.mean(values)), deviation, error, len(values))
     return found
 
 
 def write_comparison(folders: Sequence[RunFolder], output: Path | None = None) -> Path:
-    """Compare these runs or, given one with folds or seeds inside, those."""
+    document = Document.at(Path(output or "comparison.html"))
+    document.write("comparison.html", **content(document, folders))
+    return document.path
+
+
+def write_curves(folders: Sequence[RunFolder], output: Path) -> Path:
+    """The curves alone, of one run or several, in the format that the suffix names."""
+    drawing = _curves(_compared(folders), output.suffix.lower().removeprefix("."))
+    if not drawing:
+        raise UserError(f"No epoch has ended in {folders[0].path}, so it has no curves yet.")
+    write_bytes(output, drawing)
+    return output
+
+
+def content(document: Document, folders: Sequence[RunFolder]) -> dict[str, Any]:
+    """What comparison.html shows of these runs or, given one with folds or seeds, of those."""
     group = folders[0] if len(folders) == 1 else None
-    if group and output is None:
-        document = Document(group.path / "report.html", group.path / "figures")
-    else:
-        document = Document.at(Path(output or "comparison.html"))
-    compared = (group and group.members()) or folders
-    names = _names(compared)
-    settings = [flatten(folder.config()) for folder in compared]
-    keys = list(dict.fromkeys(key for one in settings for key in one))
-    table = {key: [one.get(key, MISSING) for one in settings] for key in keys}
-    differing = {key: row for key, row in table.items() if any(v != row[0] for v in row)}
-    series = [
-        Series(leaf.history(), leaf.config().train.select, number)
-        for number, folder in enumerate(compared)
-        for leaf in folder.leaves()
-    ]
-    has_epochs = any(one.history for one in series)
+    compared = _compared(folders)
+    names, settings = _names(compared), [flatten(folder.config()) for folder in compared]
+    differing = differences.differing(settings)
+    curves = _curves(compared, "png")
     runs = [
         {
             "name": name,
@@ -87,18 +104,33 @@ def write_comparison(folders: Sequence[RunFolder], output: Path | None = None) -
         }
         for name, colour, folder in zip(names, colours(len(names)), compared, strict=True)
     ]
-    document.write(
-        "comparison.html",
-        title=group.path.resolve().name if group else f"{len(runs)} runs compared",
-        runs=runs,
-        overall=_overall(runs) if group else None,
-        summary=group.summary() if group else {},
-        notes=[] if group else _caveats(compared),
-        curves=document.add("curves", draw_curves(series, names)) if has_epochs else None,
-        differing=differing,
-        settings={key: row[0] for key, row in table.items() if key not in differing},
-    )
-    return document.path
+    return {
+        "title": group.path.resolve().name if group else f"{len(runs)} runs compared",
+        "runs": runs,
+        "overall": _overall(runs) if group else None,
+        "summary": group.summary() if group else {},
+        "notes": [] if group else _caveats(compared),
+        "curves": curves and document.add("curves", curves),
+        "differing": differing,
+        "settings": {key: value for key, value in settings[0].items() if key not in differing},
+    }
+
+
+def _compared(folders: Sequence[RunFolder]) -> Sequence[RunFolder]:
+    return (len(folders) == 1 and folders[0].members()) or folders
+
+
+def _curves(folders: Sequence[RunFolder], kind: str) -> bytes | None:
+    series = [
+        Series(leaf.history(), leaf.config().train.select, number)
+        for number, folder in enumerate(folders)
+        for leaf in folder.leaves()
+    ]
+    if not any(one.history for one in series):
+        return None
+    table = differences.differing([flatten(folder.config()) for folder in folders])
+    labels = differences.labels(table, _names(folders)) if len(series) > 1 else []
+    return draw_curves(series, labels, kind)
 
 
 def _overall(runs: Sequence[dict[str, Any]]) -> dict[str, Spread]:
@@ -106,10 +138,7 @@ def _overall(runs: Sequence[dict[str, Any]]) -> dict[str, Spread]:
 
 
 def _names(folders: Sequence[RunFolder]) -> list[str]:
-    """Each path without what all have in common."""
-    paths = [folder.path.resolve() for folder in folders]
-    common = os.path.commonpath([path.parent for path in paths])
-    return [path.relative_to(common).as_posix() for path in paths]
+    return differences.without_common_folder([folder.path.resolve() for folder in folders])
 
 
 def _caveats(folders: Sequence[RunFolder]) -> list[str]:

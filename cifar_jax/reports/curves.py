@@ -1,15 +1,18 @@
 """Loss, accuracy and learning rate by epoch, for one run or several."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 
-from cifar_jax.reports.drawing import colours, drawable, figure_png, styled
+from cifar_jax.reports.drawing import colours, drawable, figure_bytes, styled
 from cifar_jax.runs.history import Epoch, best_epoch
 
 TITLES = {
@@ -21,7 +24,8 @@ TITLES = {
 _BEST: dict[str, Any] = {"marker": "*", "ms": 12, "mec": "black", "mew": 0.6, "ls": ""}
 _ROUND: dict[str, Any] = {"steps": [1, 2, 5, 10]}
 _WIDTH, _PANELS_HEIGHT, _LEGEND_ROW = 10.0, 6.0, 0.21  # inches
-_LEGEND_LETTERS = 130  # across the figure
+_LEGEND_LETTERS = 70  # so many of the widest letter fit across the figure
+_SWATCH_WIDTH = 0.65  # inches, with the gaps on both sides
 
 
 class Series(NamedTuple):
@@ -31,17 +35,19 @@ class Series(NamedTuple):
 
 
 @styled()
-def draw_curves(series: Sequence[Series], groups: Sequence[str] = ()) -> bytes:
-    """A PNG. `groups` names the runs of a comparison; one run alone needs no name."""
+def draw_curves(series: Sequence[Series], groups: Sequence[str] = (), kind: str = "png") -> bytes:
+    """A PNG, SVG or PDF. `groups` names the runs of a comparison; one run alone needs no name."""
+    return figure_bytes(curves_figure(series, groups), kind=kind)
+
+
+def curves_figure(series: Sequence[Series], groups: Sequence[str]) -> Figure:
     series = [one for one in series if one.history]
     epochs = [epoch for one in series for epoch in one.history]
     keys = list(TITLES)
     if all(epoch["train_top5_accuracy"] == 1 for epoch in epochs):  # five classes or fewer
         keys.remove("top5_accuracy")
 
-    names = [f"{number}. {drawable(name, 64)}" for number, name in enumerate(groups, start=1)]
-    legend_columns = max(_LEGEND_LETTERS // (max(map(len, names), default=0) + 9), 2)
-    legend_rows = math.ceil(len(names) / legend_columns)
+    names, legend_columns, legend_rows = _legend_layout(groups)
     height = _PANELS_HEIGHT + _LEGEND_ROW * legend_rows
     figure = Figure((_WIDTH, height))
     top = 1 - (0.7 + _LEGEND_ROW * legend_rows) / height
@@ -69,7 +75,23 @@ def draw_curves(series: Sequence[Series], groups: Sequence[str] = ()) -> bytes:
         figure.legend(
             swatches, names, loc="upper center", bbox_to_anchor=below_marks, ncols=legend_columns
         )
-    return figure_png(figure)
+    return figure
+
+
+def _legend_layout(groups: Sequence[str]) -> tuple[list[str], int, int]:
+    """The numbered names, wrapped rather than cut, and the columns and lines that they fill."""
+    wrapped = [
+        textwrap.wrap(f"{number}. {drawable(name)}", _LEGEND_LETTERS, break_on_hyphens=False)
+        for number, name in enumerate(groups, start=1)
+    ]
+    points = [
+        text_to_path.get_text_width_height_descent(line, FontProperties(), ismath=False)[0]
+        for lines in wrapped
+        for line in lines
+    ]
+    columns = max(int(_WIDTH / (1.05 * max(points, default=0) / 72 + _SWATCH_WIDTH)), 1)
+    rows = math.ceil(len(groups) / columns) * max(map(len, wrapped), default=0)
+    return ["\n".join(lines) for lines in wrapped], columns, rows
 
 
 def _plot(

@@ -9,11 +9,14 @@ from typing import Any
 import jinja2
 
 from cifar_jax.config.settings import SETTINGS
-from cifar_jax.errors import UserError
 from cifar_jax.files import atomic
+from cifar_jax.runs.folder import RunFolder
 
 MISSING = "\N{EN DASH}"
-_OUR_FIGURES = re.compile(r"(confusion|tsne|mistake|occlusion|inputs)-[a-z0-9-]+\.png")
+_OUR_FIGURES = re.compile(
+    r"((confusion|reliability)-(train|val|test|unseen)|(confusion|tsne)-epoch-\d+"
+    r"|(mistake|occlusion)-\d\d|inputs-(original|augmented-\d|preprocessed))\.png"
+)
 
 
 @dataclasses.dataclass
@@ -25,41 +28,62 @@ class Document:
     @classmethod
     def at(cls, output: Path) -> "Document":
         """A page outside a run folder, with its figures in a folder named after it."""
-        if output.is_dir():
-            raise UserError(f"{output} is a folder. Name a file, such as {output / 'page.html'}.")
         return cls(output, output.with_name(f"{output.stem}_figures"))
+
+    @classmethod
+    def of(cls, run: RunFolder, output: Path | None = None) -> "Document":
+        """The run's own page, unless `output` names another."""
+        own = run.path / "report.html"
+        if output is None or Path(output).resolve() == own.resolve():
+            return cls(own, run.path / "figures")
+        return cls.at(Path(output))
 
     def add(self, name: str, png: bytes) -> str:
         """Keep a figure, and return the address under which the page holds it."""
         self.figures[f"{name}.png"] = png
-        return "data:image/png;base64," + base64.b64encode(png).decode()
+        return inline(png)
 
     def write(self, template: str, **content: Any) -> None:
-        environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(percent=percent, number=number, duration=duration)
-        environment.globals.update(is_default=is_default)
-        page = environment.get_template(template).render(content)
-        files = {self.figure_folder / name: png for name, png in self.figures.items()}
-        files[self.path] = page.encode(errors="replace")  # a file's name may not be Unicode
-        for path, data in files.items():
-            with atomic(path) as draft:
-                draft.write_bytes(data)
-
-    def remove_stale_figures(self) -> None:
-        """Those of an earlier report may show other weights. The user's own files stay."""
+        """The page comes last, so a page that exists has all its figures."""
+        page = render(template, **content)
         for path in self.figure_folder.glob("*.png"):
+            # Those of an earlier report may show other weights. The user's own files stay.
             if _OUR_FIGURES.fullmatch(path.name) and path.name not in self.figures:
                 path.unlink()
+        files = {self.figure_folder / name: png for name, png in self.figures.items()}
+        for path, data in {**files, self.path: page}.items():
+            write_bytes(path, data)
+
+
+def inline(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def render(template: str, **content: Any) -> bytes:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(percent=percent, number=number, duration=duration, setting=setting)
+    environment.globals.update(is_default=is_default)
+    page = environment.get_template(template).render(content)
+    return page.encode(errors="replace")  # a file's name may not be Unicode
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as draft:
+        draft.write_bytes(content)
 
 
 def is_default(key: str, value: Any) -> bool:
     return key in SETTINGS and value == SETTINGS[key].default
+
+
+def setting(value: Any) -> str:
+    return '""' if value == "" else f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def percent(value: float | None, digits: int = 2) -> str:

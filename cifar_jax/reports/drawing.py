@@ -8,7 +8,6 @@ import matplotlib.style
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure
-from PIL import Image
 
 DPI = 130
 LONGEST_LABEL = 26
@@ -23,6 +22,7 @@ _STYLE = {
     "axes.edgecolor": "#888888",
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
 }
 
 
@@ -31,16 +31,10 @@ def styled() -> Any:
     return matplotlib.style.context(_STYLE, after_reset=True)
 
 
-def figure_png(figure: Figure, *, fit: bool = False) -> bytes:
+def figure_bytes(figure: Figure, *, fit: bool = False, kind: str = "png") -> bytes:
     """With `fit`, the margins grow or shrink to what is drawn, at the cost of a second pass."""
     out = io.BytesIO()
-    figure.savefig(out, dpi=DPI, bbox_inches="tight" if fit else None)
-    return out.getvalue()
-
-
-def pixels_png(pixels: np.ndarray) -> bytes:
-    out = io.BytesIO()
-    Image.fromarray(pixels).save(out, "png")
+    figure.savefig(out, format=kind, dpi=DPI, bbox_inches="tight" if fit else None)
     return out.getvalue()
 
 
@@ -55,12 +49,12 @@ def colours(count: int) -> list[Any]:
 
 def class_labels(names: Sequence[str]) -> list[str]:
     """Names short enough for a figure. One that the font cannot draw becomes its number."""
-    return [drawable(name) or f"#{number}" for number, name in enumerate(names)]
+    half = LONGEST_LABEL // 2
+    short = [f"{n[:half]}…{n[1 - half :]}" if len(n) > LONGEST_LABEL else n for n in names]
+    return [name if drawable(name) == name else f"#{number}" for number, name in enumerate(short)]
 
 
-def drawable(text: str, longest: int = LONGEST_LABEL) -> str:
-    """The text with any excess cut from its middle, or nothing if the font lacks a letter."""
-    if len(text) > longest:
-        text = f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+def drawable(text: str) -> str:
+    """The text with a question mark for each letter that the font lacks."""
     font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
-    return text if all(font.get_char_index(ord(letter)) for letter in text) else ""
+    return "".join(letter if font.get_char_index(ord(letter)) else "?" for letter in text)

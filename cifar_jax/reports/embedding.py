@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from cifar_jax.reports.drawing import colours, figure_png, styled
+from cifar_jax.reports.drawing import colours, figure_bytes, styled
 
 COMPONENTS = 50  # PCA first, as t-SNE's authors advise
 LEAST_IMAGES = 5
@@ -51,7 +51,7 @@ def draw_embedding(
     for text, place, colour in zip(texts, _spread_out(wanted, sizes), palette, strict=True):
         box = {"boxstyle": "round,pad=0.2", "fc": (1, 1, 1, 0.8), "ec": colour, "lw": 1.3}
         axes.text(place[0], place[1], text, size=font, ha="center", va="center", bbox=box)
-    return figure_png(figure, fit=True)
+    return figure_bytes(figure, fit=True)
 
 
 def _densest(points: np.ndarray) -> np.ndarray:

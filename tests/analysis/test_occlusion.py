@@ -3,22 +3,12 @@ import types
 import numpy as np
 import pytest
 from scipy import ndimage
-from tiny import tiny_config
 
 from cifar_jax.analysis import occlusion
-from cifar_jax.data import load_dataset
-from cifar_jax.errors import UserError
-from cifar_jax.inference.evaluation import evaluate, load_split
-from cifar_jax.parallel import Devices
-from cifar_jax.training.setup import make_plan
 
 
 def random_images(count, size):
     return np.random.default_rng(0).integers(256, size=(count, size, size, 3), dtype=np.uint8)
-
-
-def everything(split):
-    return split.take(np.arange(len(split)))
 
 
 def test_probes_are_periscopes_at_128():
@@ -64,64 +54,13 @@ def test_patches_cover_any_image(size):
 
 
 def test_detection_finds_where_each_class_is_read():
-    def view_probabilities(pixels, views):
+    def probabilities(pixels, windows):
         spots = [pixels[:, 4:10, 22:28], pixels[:, 22:28, 4:10]]
-        return np.stack([(spot == 255).mean((1, 2, 3)) for spot in spots], -1)[None], None
+        return np.stack([(spot == 255).mean((1, 2, 3)) for spot in spots], -1)[None]
 
-    net = types.SimpleNamespace(image_size=32, view_probabilities=view_probabilities)
+    net = types.SimpleNamespace(input_size=32, class_names="ab", probabilities=probabilities)
     classes = np.array([[0, 1]] * 16 + [[1, 0]])  # the last is in a chunk of its own
     found = occlusion.detect(net, np.full((17, 32, 32, 3), 255, np.uint8), classes)
     mask = occlusion.masks(found, 32)
     np.testing.assert_array_equal(mask[:, :, 7, 25], classes == 0)
     np.testing.assert_array_equal(mask[:, :, 25, 7], classes == 1)
-
-
-def test_sets_come_from_misclassified_training_images(tiny_run, tmp_path):
-    counts = occlusion.write_sets(tiny_run, tmp_path, images="mistakes")
-    answers, train = evaluate(tiny_run, split="train"), load_split(tiny_run, "train")
-    wrong = train.subset(answers.probabilities.argmax(-1) != answers.labels)
-    assert counts == {
-        "goal.npz": len(wrong),
-        "notgoal.npz": len(wrong),
-        "retrain.npz": 2 * len(wrong),
-    }
-    assert sorted(path.name for path in tmp_path.iterdir()) == list(counts)
-
-    goal, notgoal, retrain = (load_dataset(str(tmp_path / name), 8) for name in counts)
-    pixels = everything(wrong)
-    found = occlusion.detect(tiny_run.members[0], pixels, wrong.labels[:, None])
-    mask = occlusion.masks(found[:, 0], 8)
-    expected = [occlusion.focus(pixels, mask), occlusion.focus(pixels, 1 - mask)]
-    for dataset, images in zip((goal, notgoal), expected, strict=True):
-        np.testing.assert_array_equal(everything(dataset.train), images)
-        np.testing.assert_array_equal(dataset.train.labels, wrong.labels)
-        assert (images != pixels).any()
-    np.testing.assert_array_equal(everything(retrain.train), np.concatenate(expected))
-    assert retrain.train.labels.tolist() == wrong.labels.tolist() + [-1] * len(wrong)
-
-    def plan(changes):
-        return make_plan(tiny_config(changes), Devices.select(1))
-
-    focused = plan({"data.source": str(tmp_path / "goal.npz")}).data
-    np.testing.assert_array_equal(everything(focused.val), everything(load_split(tiny_run, "val")))
-    assert list(focused.class_names) == tiny_run.class_names
-    extra = plan({"data.extra": str(tmp_path / "retrain.npz"), "data.extra_slots": 4}).extra
-    np.testing.assert_array_equal(extra.labels, retrain.train.labels)
-
-
-def test_the_command_takes_a_limit(tiny_run, tmp_path, cli):
-    folder = tiny_run.folders[0].path
-    status, out, _ = cli("occlude", folder, "--images=all", "--limit=7", f"--output={tmp_path}")
-    assert status == 0
-    assert out.split() == ["goal.npz", "7", "notgoal.npz", "7", "retrain.npz", "14"]
-
-
-def test_nothing_to_mask_and_a_file_as_folder_are_refused(tiny_run, digits, tmp_path):
-    pixels = digits.test.take(np.arange(5))
-    easy = tmp_path / "easy.npz"
-    np.savez(easy, x=pixels, y=tiny_run.predict(pixels).argmax(-1), classes=tiny_run.class_names)
-    with pytest.raises(UserError, match="--images=all"):
-        occlusion.write_sets(tiny_run, tmp_path / "sets", data=str(easy))
-    with pytest.raises(UserError, match="is a file"):
-        occlusion.write_sets(tiny_run, easy)
-    assert list(tmp_path.iterdir()) == [easy]

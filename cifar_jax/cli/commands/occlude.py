@@ -4,6 +4,7 @@ import argparse
 
 from cifar_jax.cli.arguments import add_data, add_runs, open_runs, positive
 from cifar_jax.cli.console import print_scores
+from cifar_jax.cli.outputs import check_output
 from cifar_jax.files import local_path
 
 
@@ -17,7 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from cifar_jax.analysis.occlusion import write_sets
+    from cifar_jax.analysis.masked_sets import FILES, write_sets
 
+    for name in FILES:
+        check_output(args.output / name, suffixes=(".npz",), runs=args.runs, data=args.data)
     options = {"data": args.data, "images": args.images, "limit": args.limit}
     print_scores(write_sets(open_runs(args), args.output, **options))
