@@ -1,16 +1,17 @@
 """A frozen backbone's features, kept on disk so that each picture is computed only once.
 
 A picture is known by the very pixels that the backbone is given. That covers the decoding rule
-and the mirror, and tells a masked copy from its original, which `Split.hashes` does not.
+and the mirror too.
 
 The cache is a folder of shards. Each appears whole and never changes, so a kill loses at most one
 shard's work, and two processes need no lock.
 """
 
+import contextlib
 import hashlib
+import itertools
 import json
 import logging
-import time
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,12 +22,11 @@ import numpy as np
 from cifar_jax.data import Split
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic, cache_dir
-from cifar_jax.progress import Meter
+from cifar_jax.inference.backend import chunk_size, chunks, metered
 
 logger = logging.getLogger(__name__)
 
-SHARD_PICTURES = 1024
-CHUNK_PIXELS = 2**22
+SHARD_PICTURES = 1024  # a power of two, so whole chunks fill it
 _KEY = np.dtype("S16")
 
 Shard = tuple[np.ndarray, np.ndarray]  # keys [n], and float32 features [n, F]
@@ -51,11 +51,11 @@ def cached_features(
     """
     name = json.dumps([identity, split.image_size], sort_keys=True)
     folder = cache_dir() / "features" / _digest(name.encode()).hex()
-    chunk = min(2 ** (max(CHUNK_PIXELS // split.image_size**2, 1).bit_length() - 1), SHARD_PICTURES)
+    chunk = min(chunk_size(split.image_size), SHARD_PICTURES)
 
     def pixels(rows: np.ndarray) -> Iterator[np.ndarray]:
-        for start in range(0, len(rows), chunk):
-            images = split.take(rows[start : start + chunk])
+        for some in chunks(len(rows), chunk):
+            images = split.take(rows[some])
             yield np.ascontiguousarray(images[:, :, ::-1] if mirrored else images)
 
     digests = [_digest(image.data) for images in pixels(np.arange(len(split))) for image in images]
@@ -72,31 +72,17 @@ def cached_features(
     for shard in _stored(folder, keys):
         fill(shard)
     new = np.sort(rows[missing])  # in the split's order, which reads the disk in order
-    for shard in _computed(new, keys[places[new]], lambda some: map(compute, pixels(some))):
-        fill(shard)
-        _store(folder, shard)
+    if len(new):
+        logger.info("Computing the features of %s new pictures.", f"{len(new):,}")
+        with contextlib.closing(metered(map(compute, pixels(new)), len(new))) as parts:  # type: ignore[type-var]
+            for some in chunks(len(new), SHARD_PICTURES):
+                computed = list(itertools.islice(parts, SHARD_PICTURES // chunk))
+                shard = keys[places[new[some]]], np.concatenate(computed, dtype=np.float32)
+                fill(shard)
+                _store(folder, shard)
     copies = np.flatnonzero(rows[places] != np.arange(len(split)))
     features[copies] = features[rows[places[copies]]]
     return features
-
-
-def _computed(
-    rows: np.ndarray, keys: np.ndarray, compute: Callable[[np.ndarray], Iterator[np.ndarray]]
-) -> Iterator[Shard]:
-    if not len(rows):
-        return
-    logger.info("Computing the features of %s new pictures.", f"{len(rows):,}")
-    meter, done = Meter("pictures"), 0
-    try:
-        for start in range(0, len(rows), SHARD_PICTURES):
-            parts = []
-            for part in compute(rows[start : start + SHARD_PICTURES]):
-                parts.append(np.asarray(part, np.float32))
-                done += len(part)
-                meter.update(done, len(rows), time.monotonic())
-            yield keys[start:done], np.concatenate(parts)
-    finally:
-        meter.close()
 
 
 def _stored(folder: Path, keys: np.ndarray) -> Iterator[Shard]:
