@@ -120,13 +120,10 @@ class Run:
 
     def predict_decoded(self, pixels: Mapping[Decoding, np.ndarray]) -> np.ndarray:
         """Probabilities [N, C] of one batch, given as uint8 [N, S, S, 3] by each of `decodings`."""
-        return combine(self.answers(pixels), self.combine)
-
-    def answers(self, pixels: Mapping[Decoding, np.ndarray]) -> Iterator[Answers]:
-        """What `predict_decoded` combines: each member's views, in the order of `class_names`."""
-        for member, columns in zip(self.members, self.columns, strict=True):
-            answers = member.views.ask(member.backend, pixels[member.backend.decoding])
-            yield Answers(answers.probabilities[..., columns], answers.weights)
+        probabilities = combine(self._answers(pixels), self.combine)
+        if np.isnan(probabilities).any():
+            raise UserError("The model's outputs overflow. Try --precision=float32.")
+        return probabilities
 
     @functools.cached_property
     def decodings(self) -> list[Decoding]:
@@ -175,6 +172,12 @@ class Run:
             slice(None) if names == first else np.argsort(names)[np.argsort(first).argsort()]
             for names in (member.backend.class_names for member in self.members)
         ]
+
+    def _answers(self, pixels: Mapping[Decoding, np.ndarray]) -> Iterator[Answers]:
+        """Each member's views, in the order of `class_names`."""
+        for member, columns in zip(self.members, self.columns, strict=True):
+            answers = member.views.ask(member.backend, pixels[member.backend.decoding])
+            yield Answers(answers.probabilities[..., columns], answers.weights)
 
     def _decoded(
         self, images: Any, skipped: list[Unreadable] | None
