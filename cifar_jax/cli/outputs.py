@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from cifar_jax.files import atomic, local_path
 
 TABLE_SUFFIXES = (".csv", ".txt")
 REDRAWN = ("report.html", "figures")  # a run's files that `report` makes from the others
+_OUR_TABLE = re.compile(rb"image,predicted,true|path,label,probability")
 
 
 def output_file(text: str) -> Path:
@@ -57,6 +59,7 @@ def check_output(
     if path.exists():
         for source, files in _data_files(runs, data):
             _refuse_same_file(path, files, f"belongs to the data {source}")
+        _refuse_label_table(path)
 
 
 @contextlib.contextmanager
@@ -96,18 +99,35 @@ def _refuse_run_file(path: Path) -> None:
             raise UserError(f"The output {path} is part of the run {folder}. Use another name.")
 
 
+def _refuse_label_table(path: Path) -> None:
+    """The labels of data that no run here names, as with an ONNX file, are known by their name."""
+    from cifar_jax.data.sources import names, tables
+
+    if path.suffix.lower() not in tables.SUFFIXES or re.search("submi|pred|prob", path.stem, re.I):
+        return
+    if names.promises_labels(path.stem) and names.split_in(path.stem) != "test":
+        with path.open("rb") as file:
+            if not _OUR_TABLE.match(file.readline(2**10)):
+                raise UserError(f"The output would replace the labels {path}. Use another name.")
+
+
 def _data_files(
     runs: Sequence[str | Path], data: str | Path | None
-) -> Iterator[tuple[str, Sequence[str | Path]]]:
+) -> Iterator[tuple[str, Iterable[str | Path]]]:
     """Each source that `data` or a run names, with the files that it consists of."""
     from cifar_jax.data import sources
+    from cifar_jax.data.loading import COLUMN_KEYS
     from cifar_jax.runs.folder import RunFolder
 
-    named = [str(data)] if data else []
+    named = [data]
+    columns: list[dict[str, str]] = [{}]
     for run in runs:
         with contextlib.suppress(UserError):  # loading says what is wrong with a run
             settings = RunFolder(run).config().data
             named += [settings.source, settings.extra]
-    for source in filter(None, dict.fromkeys(named)):
-        with contextlib.suppress(UserError):  # a run's data may be gone
-            yield source, sources.find(source).files
+            columns.insert(0, {key: settings[key] for key in COLUMN_KEYS})
+    for source in dict.fromkeys(map(str, filter(None, named))):
+        for chosen in columns:
+            with contextlib.suppress(UserError):  # a run's data may be gone, or have other columns
+                yield source, sources.find(source, **chosen).files
+                break

@@ -41,6 +41,7 @@ def contents(folder):
         ("evaluate run --output=photo/x.csv", "no writable folder"),
         ("predict run --images=data/train --output=data/trainLabels.csv", "belongs to the data"),
         ("predict run --images=data/train/1.png --output=data/train/1.png", "command reads"),
+        ("predict run --images=other/train --output=other/trainLabels.csv", "replace the labels"),
         ("predict run --images=photo --output=photo", "command reads"),
         ("predict run --images=photo --output=other/train/1.png", "End its name"),
         ("predict run --images=data --like=sample.csv --output=sample.csv", "command reads"),

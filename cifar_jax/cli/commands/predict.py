@@ -85,14 +85,18 @@ def _predict(run: "Run", paths: Sequence[Path], skip: bool) -> Iterator[tuple[Pa
 
 
 def _rows(run: "Run", paths: Sequence[Path], skip: bool) -> Iterator[tuple[Path, Any]]:
+    from cifar_jax.data.images import UnreadableImages
     from cifar_jax.inference.backend import metered
 
     skipped: list[Unreadable] = []
     remaining = enumerate(paths)
-    for chunk in metered(run.predict_chunks(paths, skipped if skip else None), len(paths)):
-        gaps = {file.position for file in skipped}  # all that lie before this chunk's end
-        readable = (path for position, path in remaining if position not in gaps)
-        yield from zip(itertools.islice(readable, len(chunk)), chunk, strict=True)
+    try:
+        for chunk in metered(run.predict_chunks(paths, skipped if skip else None), len(paths)):
+            gaps = {file.position for file in skipped}  # all that lie before this chunk's end
+            readable = (path for position, path in remaining if position not in gaps)
+            yield from zip(itertools.islice(readable, len(chunk)), chunk, strict=True)
+    except UnreadableImages as error:
+        raise UserError(f"{error}\nTo label the others, give --skip-unreadable.") from error
     for file in skipped:
         logger.warning("Skipped: %s", file.message)
     if len(skipped) == len(paths):
