@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import os
 import re
@@ -25,19 +26,19 @@ _YES_AFTER_NO = (
 )
 _FRACTION = re.compile(r"0?[.,]0*[1-9][0-9]*")
 
-Fill = Callable[[np.ndarray], list[str]]  # an image's probabilities [C] to its answer cells
+Fill = Callable[[np.ndarray], dict[int, str]]  # an image's probabilities [C] to cells, by column
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
     table: Table
     images: list[Path]  # one for each row
-    answers: list[int]  # the columns to fill; the others name the image
+    others: list[int]  # the columns that do not name the image
 
     @classmethod
     def read(cls, path: Path, images: Sequence[Path]) -> "Sample":
         """Match the sample's rows to `images`, which may hold others too."""
-        table = read_table(path)
+        table = _without_empty_columns(read_table(path))
         by_id = collections.defaultdict(list)
         for image in images:
             by_id[image_id(image.name)].append(image)
@@ -46,25 +47,25 @@ class Sample:
         named = [len(by_id.keys() & map(image_id, set(table.column(i)))) for i in columns]
         ids = named.index(max(named))
         chosen = [_image_of(table, row, ids, by_id) for row in range(len(table.rows))]
-        answers = [i for i in columns if i != ids and not named[i] == named[ids] > 1]
-        if not answers:
+        others = [i for i in columns if i != ids and not named[i] == named[ids] > 1]
+        if not others:
             raise UserError(f"{path} has only ids. Give the competition's sample submission.")
         if unused := len(images) - len(set(chosen)):
             logger.info("Leaving out %d images that %s does not list.", unused, path)
-        return cls(table, chosen, answers)
+        return cls(table, chosen, others)
 
     def filler(self, class_names: Sequence[str], positive: str | None) -> Fill:
         """What the sample asks for: each class's probability, one class's, or a label."""
-        headings = [self.table.header[i] for i in self.answers]
-        if positive is not None and len(headings) > 1:
+        columns = [i for i in self.others if self._asks(i, class_names)] or self.others
+        if positive is not None and len(columns) > 1:
             raise UserError(f"--positive is for one column, and {self.table.path} has several.")
-        if len(headings) > 1:
-            classes = self._classes_of(headings, class_names)
-        elif (one := self._one_class(headings[0], class_names, positive)) is not None:
+        if len(columns) > 1:
+            classes = self._classes_of([self.table.header[i] for i in columns], class_names)
+        elif (one := self._one_class(columns[0], class_names, positive)) is not None:
             classes = [one]
         else:
-            return lambda row: [submission_cell(class_names[row.argmax()])]
-        return lambda row: probability_cells(row[classes])
+            return lambda row: {columns[0]: submission_cell(class_names[row.argmax()])}
+        return lambda row: dict(zip(columns, probability_cells(row[classes]), strict=True))
 
     def lines(self, rows: Rows, fill: Fill) -> Iterator[list[str]]:
         """The submission. An image that `rows` skips keeps the sample's answer."""
@@ -76,9 +77,16 @@ class Sample:
         for image, cells in zip(self.images, self.table.rows, strict=True):
             line = dict(enumerate(map(submission_cell, cells)))
             if answered and answered[0] == image:
-                line.update(zip(self.answers, fill(answered[1]), strict=True))
+                line.update(fill(answered[1]))
                 answered = next(rows, None)
             yield list(line.values())
+
+    def _asks(self, column: int, class_names: Sequence[str]) -> bool:
+        """Whether a column is for answers. One of other text, such as remarks, is only copied."""
+        cells = set(self.table.column(column))
+        if all(map(_is_number, cells)) or cells <= set(class_names):
+            return True
+        return plain(self.table.header[column]) in map(plain, class_names)
 
     def _classes_of(self, headings: list[str], class_names: Sequence[str]) -> list[int]:
         """The class of each column. Headings may differ in case, or share a prefix as in c0, c1."""
@@ -100,10 +108,11 @@ class Sample:
         )
 
     def _one_class(
-        self, heading: str, class_names: Sequence[str], positive: str | None
+        self, column: int, class_names: Sequence[str], positive: str | None
     ) -> int | None:
         """The class whose probability the only column holds, or None if it holds labels."""
-        path, examples = self.table.path, set(self.table.column(self.answers[0]))
+        path, heading = self.table.path, self.table.header[column]
+        examples = set(self.table.column(column))
         if positive is not None:
             if positive not in class_names:
                 raise UserError(
@@ -130,6 +139,13 @@ class Sample:
                 *(path, heading, class_names[0]),
             )
         return None
+
+
+def _without_empty_columns(table: Table) -> Table:
+    """A separator at the end of each line makes one."""
+    used = [any((heading, *table.column(i))) for i, heading in enumerate(table.header)]
+    header, *rows = (list(itertools.compress(row, used)) for row in (table.header, *table.rows))
+    return dataclasses.replace(table, header=header, rows=rows)
 
 
 def _image_of(table: Table, row: int, column: int, by_id: dict[str, list[Path]]) -> Path:
@@ -159,4 +175,4 @@ def _image_of(table: Table, row: int, column: int, by_id: dict[str, list[Path]])
 
 
 def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"-?[0-9]*[.,]?[0-9]+", cell))
+    return bool(re.fullmatch(r"-?[0-9]*[.,]?[0-9]+([eE]-?[0-9]+)?", cell))

@@ -34,6 +34,7 @@ def submit(tmp_path):
         ("id,p_Dog,p_Cat / 0,0.5,0.5", "id,p_Dog,p_Cat / 0,0.75,0.25"),
         ("id,dog / 7,0 / 0,0", "id,dog / 7,0.125 / 0,0.75"),
         ("\ufeffSample / id;cat;dog\r /  / 0;0,5;0,5\r", "id,cat,dog / 0,0.25,0.75"),
+        ("id,label,note, / 7,dog,hard, / 0,dog,,", "id,label,note / 7,cat,hard / 0,dog,"),
         ("007.JPG,cat / 0.png,cat", "007.JPG,cat / 0.png,dog"),
     ],
 )
