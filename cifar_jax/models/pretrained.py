@@ -37,7 +37,8 @@ def load_pretrained(
         name: An id such as `timm/resnet18.a1_in1k`, or a folder with that repository's files.
         num_classes: Gives it a new head of zeros, or with 0 none. By default it keeps its own,
             and a network that has none gives its features.
-        **options: `dtype` and `axis_name` as in `create_model`, `drop_path`, and a ViT's `pool`.
+        **options: `dtype` and `axis_name` as in `create_model`, `drop_path`, and a ViT's `pool`,
+            which is `both` under a new head.
     """
     name = os.fspath(name)
     config = hub.read_config(name)
@@ -53,6 +54,8 @@ def load_pretrained(
             f"Take {hub.CONFIG} and {hub.WEIGHTS} from the same repository."
         ) from error
 
+    if num_classes and family.model == "vit":
+        architecture["pool"] = "both"  # A new head fits better on these than on the token alone.
     own_classes = found.get(("params", "head", "kernel"), np.empty(0)).shape[-1]
     classes = own_classes if num_classes is None else num_classes
     model = build_pretrained(name, architecture, num_classes=classes, **options)

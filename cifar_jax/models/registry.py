@@ -68,15 +68,16 @@ def check_name(name: str) -> None:
 
 def named_code(options: Mapping[str, Any]) -> list[str]:
     """Every `package.module:Class` that building the model of these `model.*` keys may import."""
-    values = (options.get("name"), options.get("block"))
-    return [value for value in values if isinstance(value, str) and ":" in value]
+    values = (options.get("name", ""), options.get("block", ""))
+    return [value for value in values if plugins.is_reference(value)]
 
 
 def model_options(name: str) -> dict[str, Any]:
     """A model's own options and their defaults (`dataclasses.MISSING` where it has none)."""
     if not is_pretrained(name):
         return _fields(_model_class(name))
-    return _pretrained_options(type(create_model(name, num_classes=1)))
+    model = create_model(name, num_classes=1)
+    return {option: getattr(model, option) for option in _pretrained_options(type(model))}
 
 
 def create_model(

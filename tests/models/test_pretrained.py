@@ -148,7 +148,7 @@ def test_a_kept_architecture_cannot_name_code():
 
 def test_only_options_that_leave_the_weights_meaningful_are_taken(repository):
     name = str(repository(DINOV2))
-    assert model_options(name) == {"pool": "token", "drop_path": 0.0}
+    assert model_options(name) == {"pool": "both", "drop_path": 0.0}
     with pytest.raises(UserError, match=r"no option model\.heads"):
         load_pretrained(name, heads=4)
 
