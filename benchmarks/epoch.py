@@ -1,6 +1,7 @@
 """Where an epoch's time goes besides the model, and what feeds and checkpoints cost."""
 
 import contextlib
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable
@@ -13,13 +14,11 @@ import torch
 
 from benchmarks.ours import Training
 from benchmarks.timing import Work, alternate, repeated
-from cifar_jax import metrics
-from cifar_jax.progress import TrainingDisplay
-from cifar_jax.reports import live
+from cifar_jax.reports import callbacks
 from cifar_jax.runs.checkpoints import Checkpoints, Progress
 from cifar_jax.runs.folder import RunFolder
 from cifar_jax.training import state_io
-from cifar_jax.transforms.augment import Draw
+from cifar_jax.training.step import Context, each, prepare_batch
 
 SCORES = [f"{s}_{name}" for s in ("train", "val") for name in ("loss", "accuracy", "top5_accuracy")]
 
@@ -34,49 +33,47 @@ def overheads(training: Training, **timing: Any) -> dict[str, float]:
     dispatches = plan.order.steps / training.stack
     values = {"learning_rate": 0.1, "images_per_second": 1.0, **dict.fromkeys(SCORES, 0.5)}
     history: list[dict[str, Any]] = [{"epoch": 1, "step": plan.order.steps, **values}]
-    sums = jax.numpy.zeros(4)
+    metrics = [jax.numpy.zeros(()) for _ in range(7)]  # as many as a dispatch gives
 
     with tempfile.TemporaryDirectory() as path:
         folder = RunFolder(path)
-        folder.claim(training.config, plan.data.class_names, plan.fingerprints, overwrite=False)
-        with contextlib.closing(TrainingDisplay()) as display:
-            listeners = [display, live.TensorBoardListener(folder.path)]
+        events = callbacks.TensorBoard(folder.path)
 
-            def log_steps() -> None:
-                jax.device_get(sums)
-                for listener in listeners:
-                    listener.on_steps(1, plan.total_steps, 1.0)
+        def log() -> None:
+            folder.write_history(history)
+            events(history[0])
 
-            def log_epoch() -> None:
-                folder.write_history(history)
-                for listener in listeners:
-                    listener.on_epoch(history)
+        def draw_curves() -> None:
+            with contextlib.closing(callbacks.LiveCurves(folder.path, select="loss")) as curves:
+                curves(history[0])
 
-            def draw_curves() -> None:
-                with contextlib.closing(live.CurvesListener(folder.path)) as curves:
-                    curves.on_epoch(history)
-
-            # Each piece of work, under its chore's name and how often an epoch does it.
-            sides: dict[tuple[str, float, str], Work] = {
-                ("data movement", 1, "order"): repeated(lambda: plan.order.epoch(0)),
-                ("data movement", dispatches, "feed"): _queued(lambda: training.next_batches(feed)),
-                ("logging", dispatches, "steps"): repeated(log_steps),
-                ("logging", 1, "epoch"): repeated(log_epoch),
-                ("curves", 1, "draw"): repeated(draw_curves),
-                ("checkpoint", 1, "save"): repeated(saver(training, Path(path))),
-            }
-            batches = training.next_batches(feed)
-            for size, steps in training.steps_by_size().items():
-                count = dispatches * steps / plan.total_steps
-                sides["steps", count, str(size)] = training.dispatches(feed, size)
-                sides["augmentation", count, str(size)] = _augmentation(training, batches, size)
-            times = alternate(sides, **timing)
+        # Each piece of work, under its chore's name and how often an epoch does it.
+        sides: dict[tuple[str, float, str], Work] = {
+            ("data movement", 1, "order"): repeated(lambda: plan.order.epoch(0)),
+            ("data movement", dispatches, "feed"): _queued(
+                lambda: feed.feed.stack(*training.next_rows())
+            ),
+            ("logging", dispatches, "steps"): repeated(lambda: jax.device_get(metrics)),
+            ("logging", 1, "epoch"): repeated(log),
+            ("curves", 1, "draw"): repeated(draw_curves),
+            ("checkpoint", 1, "save"): repeated(saver(training, Path(path))),
+        }
+        batches = feed.feed.stack(*training.next_rows())
+        for size, steps in training.steps_by_size().items():
+            count = dispatches * steps / plan.total_steps
+            sides["steps", count, str(size)] = training.dispatches(feed, size)
+            sides["augmentation", count, str(size)] = _augmentation(
+                training, feed.context, batches, size
+            )
+        times = alternate(sides, **timing)
 
     seconds: dict[str, float] = {}
-    for (chore, count, _), each in times.items():
-        seconds[chore] = seconds.get(chore, 0.0) + count * each
+    for (chore, count, _), once in times.items():
+        seconds[chore] = seconds.get(chore, 0.0) + count * once
     # Where epochs are short, a run skips drawings to keep them within this share.
-    seconds["logging"] += min(seconds.pop("curves"), live.MOST_SHARE_OF_TIME * seconds["steps"])
+    seconds["logging"] += min(
+        seconds.pop("curves"), callbacks.MOST_SHARE_OF_TIME * seconds["steps"]
+    )
     return seconds
 
 
@@ -108,21 +105,16 @@ def saver(training: Training, folder: Path) -> Callable[[], None]:
     return save
 
 
-def _augmentation(training: Training, batches: Any, size: int) -> Work:
+def _augmentation(training: Training, context: Context, batches: Any, size: int) -> Work:
     """What one dispatch does to its pixels before the model."""
-    method = training.plan.method
+    task = dataclasses.replace(training.plan.task, input_size=size)
 
     @jax.jit
-    def prepare(batches: Any, preprocess: Any, key: jax.Array, epoch: jax.Array) -> Any:
-        def one(part: Any) -> Any:
-            draw = Draw(part.view, part.index, epoch, part.mask, key, key)
-            targets = metrics.soft_targets(part.labels, method.model.num_classes)
-            images, targets = method.augmentation(key, part.images, targets, draw=draw, size=size)
-            return preprocess(images), targets
+    def prepare(batches: Any, context: Context, key: jax.Array) -> Any:
+        microbatches = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), batches)
+        return each(lambda one: prepare_batch(task, context, context.epoch, one, key), microbatches)
 
-        return jax.lax.map(one, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 3), batches))
-
-    arguments = training.replicated_preprocess, jax.random.key(0), np.int32(0)
+    arguments = context._replace(epoch=np.int32(0)), jax.random.key(0)
     return _queued(functools.partial(prepare, training.devices.replicate(batches), *arguments))
 
 

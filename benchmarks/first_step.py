@@ -9,10 +9,10 @@ import sys
 
 
 def ours(flags: list[str]) -> None:
-    from cifar_jax import progress
     from cifar_jax.cli import main as cli
+    from cifar_jax.training import loop
 
-    progress.TrainingDisplay.on_steps = lambda *_: os._exit(0)  # type: ignore[method-assign]
+    loop.net_of = lambda *_: os._exit(0)  # type: ignore[assignment]
     cli.main([*flags, "--config.train.max_steps=1"])
     sys.exit("The run ended without reporting a step.")
 

@@ -11,14 +11,18 @@ import jax
 import numpy as np
 
 from benchmarks.timing import Work
-from cifar_jax.config import assign, input_size, recipes, resolve
-from cifar_jax.inference.classifier import Classifier
+from cifar_jax.config import assign, recipes, resolve
+from cifar_jax.config.tree import copy_of
+from cifar_jax.inference.ensemble import Views
 from cifar_jax.inference.run import Run
 from cifar_jax.parallel import Devices
-from cifar_jax.training import setup
-from cifar_jax.training.batches import Feed
-from cifar_jax.training.loop import steps_per_dispatch
-from cifar_jax.training.step import compile_steps
+from cifar_jax.training import state_io
+from cifar_jax.training.data import divide, read_data
+from cifar_jax.training.dispatch import Dispatcher, compile_steps, steps_per_dispatch
+from cifar_jax.training.loop import first_net
+from cifar_jax.training.origin import load_origin
+from cifar_jax.training.parts import find_parts
+from cifar_jax.training.setup import make_plan
 from cifar_jax.transforms.views import ViewSet, view_set
 
 # Steps cost the same at any rate, and at this one no net diverges while it is timed.
@@ -46,60 +50,54 @@ class Training:
         for key, value in changes.items():
             assign(config, key, value)
         self.config, self.devices = resolve(config), one_device()
-        self.plan = plan = setup.make_plan(self.config, self.devices)
-        assert plan.data.train is not None
-        self.images = plan.data.train
+        data = divide(read_data(self.config), self.config)
+        origin, parts = load_origin(self.config, data.class_names), find_parts(self.config)
+        self.plan = plan = make_plan(self.config, data, origin, parts, self.devices)
+        self.images = data.train
         self.batch_size = plan.order.batch_size
         self.stack = steps_per_dispatch(self.devices, self.batch_size)
 
-        few = dataclasses.replace(plan.data, train=self.images.subset(np.arange(FITTED_IMAGES)))
-        self.preprocess = setup.fit_preprocessing(dataclasses.replace(plan, data=few), None)
-        sample = setup.sample_inputs(plan, self.preprocess)
-        self.state = self.devices.replicate(setup.initial_state(plan, sample, None))
-        self.replicated_preprocess = self.devices.replicate(self.preprocess)
+        few = self.images.subset(np.arange(min(FITTED_IMAGES, len(self.images))))
+        net = first_net(dataclasses.replace(plan, data=dataclasses.replace(data, train=few)))
+        self.preprocess = net.preprocess
+        self.state = state_io.start(plan, net.variables)
         self._order = plan.order.epoch(0)
         self._step = 0
 
     @property
     def parameters(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self.state.params))
+        return self.plan.parameters
 
     @property
     def precision(self) -> str:
-        return np.dtype(self.plan.method.model.dtype).name
+        return np.dtype(self.plan.model.dtype).name
 
     def steps_by_size(self) -> Counter[int]:
         """How many of the whole run's steps take inputs of each side."""
         sizes, total = self.plan.sizes, self.plan.total_steps
         return Counter(sizes[step * len(sizes) // total] for step in range(total))
 
-    def feed(self, kind: str | None = None) -> Feed:
-        kind = kind or self.config.train.feed
-        return Feed([self.images], self.devices, parts=self.plan.parts, kind=kind)
+    def feed(self, kind: str | None = None) -> Dispatcher:
+        config = copy_of(self.config)
+        config.train.feed = kind or config.train.feed
+        return Dispatcher(dataclasses.replace(self.plan, config=config), self.preprocess)
 
-    def next_batches(self, feed: Feed) -> Any:
+    def next_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The images and views of one dispatch."""
         index, view = self._order
         rows = (self._step + np.arange(self.stack)) % len(index)
         self._step += self.stack
-        return feed.stack(index[rows], view[rows])
+        return index[rows], view[rows]
 
-    def dispatches(self, feed: Feed, size: int | None = None) -> Work:
+    def dispatches(self, feed: Dispatcher, size: int | None = None) -> Work:
         """Each repeat is `stack` steps, as the loop dispatches them, on inputs of side `size`."""
-        steps = compile_steps(self.plan.method, size or input_size(self.config))
-        votes, rates = np.zeros((1, 2), np.int32), np.full(self.stack, RATE, np.float32)
+        side, rates = size or self.plan.task.input_size, np.full(self.stack, RATE)
 
         def work(times: int) -> None:
             for _ in range(times):
-                self.state, sums, _ = steps(
-                    (self.next_batches(feed), votes),
-                    self.state,
-                    self.replicated_preprocess,
-                    np.int32(0),
-                    np.int32(0),
-                    rates,
-                )
+                self.state, metrics, _ = feed.send(self.state, side, 0, *self.next_rows(), rates)
             jax.block_until_ready(self.state)
-            if not np.isfinite(sums).all():
+            if not np.isfinite(metrics.sums.loss):
                 raise FloatingPointError(f"{self.config.recipe} diverged while it was timed.")
 
         return work
@@ -113,11 +111,7 @@ class Training:
 
     def run(self, views: str = "plain") -> Run:
         """What `cifar_jax.load` would give, with every image seen through all of `views`."""
-        config = resolve(self.config)
-        config.predict.views, config.predict.confident = views, 1.0
-        names, model = self.plan.data.class_names, self.plan.method.model
-        member = Classifier(config, names, model, self.variables(), self.preprocess, self.devices)
-        return Run((), (), (member,))
+        return Run.of(self.plan.net(self.variables(), self.preprocess), Views(views))
 
 
 def free_memory() -> None:

@@ -18,6 +18,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 class Interrupted(KeyboardInterrupt):
     """Training saved a checkpoint and stopped, on the signal with this number."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__("Stopped and saved. The same command resumes.")
+    def __init__(self, signal_number: int, advice: str = "The same command resumes.") -> None:
+        super().__init__(f"Stopped and saved. {advice}")
         self.signal_number = signal_number

@@ -14,6 +14,8 @@ import platformdirs
 
 from cifar_jax.errors import UserError
 
+_drafts: set[Path] = set()  # being written now
+
 
 def cache_dir() -> Path:
     """The home of downloads, decoded data and compiled programs."""
@@ -31,6 +33,7 @@ def local_path(text: str | Path) -> Path:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a hidden sibling to write as a file or folder; it becomes `path` only on success."""
     draft = path.with_name(f".draft-{uuid.uuid4().hex[:8]}-{path.name}")
+    _drafts.add(draft)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
@@ -40,9 +43,20 @@ def atomic(path: Path) -> Iterator[Path]:
             f"Cannot write {path}: {error.strerror or error}. Free some space or use another path."
         ) from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        _discard(draft)
+
+
+def discard_drafts() -> None:
+    """For a process that is about to end without leaving its `atomic` blocks."""
+    for draft in list(_drafts):
+        _discard(draft)
+
+
+def _discard(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        draft.unlink()
+    _drafts.discard(draft)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Optimizers, each a short optax chain.
+"""Optimizers: a table of builders, and the optax chain that joins one to clipping and decay.
 
 With gradient g, rate r, momentum m, square decay d and epsilon e, a step subtracts:
 
@@ -15,132 +15,202 @@ share of the weight directly. With `rate_in_momentum`, r scales g before it ente
 and TensorFlow; that differs only just after the rate changes.
 """
 
-from collections.abc import Callable
+import fnmatch
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cifar_jax.config.settings import LEARNING_RATES
+from cifar_jax.config.settings import OPTIMIZERS, SETTINGS
 from cifar_jax.errors import UserError, suggest
+
+Rate = optax.ScalarOrSchedule
+Optimizer = optax.GradientTransformation
+Path = tuple[str, ...]  # the keys that lead to a parameter
 
 # Three Newton-Schulz steps with these coefficients bring singular values near enough to 1.
 NEWTON_SCHULZ = (3.4576, -4.7391, 2.0843)
 _DECAYED_NAMES = {"kernels": ("kernel",), "kernels_and_scales": ("kernel", "scale")}
 
 
-def create_optimizer(
-    name: str,
-    learning_rate: optax.ScalarOrSchedule | None = None,
+def heavy_ball(
+    rate: Rate, *, momentum: float = 0.9, rate_in_momentum: bool = False, nesterov: bool = False
+) -> Optimizer:
+    trace = optax.trace(momentum, nesterov=nesterov) if momentum else optax.identity()
+    descend = optax.scale_by_learning_rate(rate)
+    return optax.chain(descend, trace) if rate_in_momentum else optax.chain(trace, descend)
+
+
+def adagrad(rate: Rate, *, epsilon: float = 1e-7, initial_square: float = 0.1) -> Optimizer:
+    return optax.adagrad(rate, initial_square, epsilon)
+
+
+def rmsprop(
+    rate: Rate,
     *,
-    momentum: float | None = None,
+    momentum: float = 0.0,
     rate_in_momentum: bool = False,
-    square_decay: float | None = None,
-    epsilon: float | None = None,
-    initial_square: float | None = None,
-    l2: float = 0.0,
-    weight_decay: float | None = None,
-    decayed: str = "kernels",
-    clip_norm: float = 0.0,
+    square_decay: float = 0.9,
+    epsilon: float = 1e-8,
+    initial_square: float = 1.0,
+) -> Optimizer:
+    return optax.chain(
+        optax.scale_by_rms(square_decay, epsilon, initial_square),
+        heavy_ball(rate, momentum=momentum, rate_in_momentum=rate_in_momentum),
+    )
+
+
+def adam(
+    rate: Rate, *, momentum: float = 0.9, square_decay: float = 0.999, epsilon: float = 1e-8
+) -> Optimizer:
+    return optax.adam(rate, momentum, square_decay, epsilon)
+
+
+def muon(
+    rate: Rate,
+    *,
+    head: Path,
+    momentum: float = 0.9,
     muon_momentum: float = 0.9,
     muon_bias_factor: float = 1.0,
     muon_head_factor: float = 1.0,
     muon_renormalize: bool = False,
-    head: tuple[str, ...] = ("head",),
-) -> optax.GradientTransformation:
-    """The keywords are the `optimizer.*` settings; None is the optimizer's usual value.
+) -> Optimizer:
+    def role(path: Path) -> str:
+        return "vector" if path[-1] != "kernel" else "head" if path[:-1] == head else "hidden"
 
-    `head` is the classifier's path in the parameters, which Muon leaves to Nesterov.
-    """
-    if name not in LEARNING_RATES:
-        raise UserError(f"There is no optimizer {name}. {suggest(name, LEARNING_RATES)}")
-    rate = _or(learning_rate, LEARNING_RATES[name])
-    momentum = _or(momentum, 0.0 if name == "rmsprop" else 0.9)
-    weight_decay = _or(weight_decay, 0.01 if name == "adamw" else 0.0)
-    mask = None if decayed == "all" else _by_path(lambda path: path[-1] in _DECAYED_NAMES[decayed])
+    def as_matrix(kernel: jax.Array) -> Any:
+        return optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), kernel.ndim - 1)
 
-    direction = optax.identity()
-    if name == "adagrad":
-        direction = optax.scale_by_rss(_or(initial_square, 0.1), _or(epsilon, 1e-7))
-    elif name == "rmsprop":
-        direction = optax.scale_by_rms(
-            _or(square_decay, 0.9), _or(epsilon, 1e-8), _or(initial_square, 1.0)
-        )
-    elif name in ("adam", "adamw"):
-        direction = optax.scale_by_adam(momentum, _or(square_decay, 0.999), _or(epsilon, 1e-8))
-    elif name == "muon":
-        direction = _muon(muon_momentum, momentum, muon_bias_factor, muon_head_factor, head)
+    def nesterov(factor: float) -> Optimizer:
+        trace = optax.trace(momentum, nesterov=True)
+        return optax.chain(trace, optax.scale(factor), optax.scale_by_learning_rate(rate))
 
-    trace = optax.identity()
-    if name in ("momentum", "nesterov", "rmsprop") and momentum:
-        trace = optax.trace(momentum, nesterov=name == "nesterov")
-    descend = optax.scale_by_learning_rate(rate)
-
-    def shrinkage(step: jax.Array) -> jax.Array:
-        return -weight_decay * (rate(step) if callable(rate) else rate)
-
-    return optax.chain(
-        optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
-        optax.add_decayed_weights(l2, mask) if l2 else optax.identity(),
-        direction,
-        *((descend, trace) if rate_in_momentum else (trace, descend)),
-        optax.add_decayed_weights(shrinkage, mask) if weight_decay else optax.identity(),
-        _renormalize(head) if name == "muon" and muon_renormalize else optax.identity(),
+    orthogonalize = optax.contrib.scale_by_muon(
+        NEWTON_SCHULZ,
+        ns_steps=3,
+        beta=muon_momentum,
+        weight_dimension_numbers=functools.partial(jax.tree.map, as_matrix),
     )
-
-
-def _or(value: Any, usual: float) -> Any:
-    return usual if value is None else value
-
-
-def _by_path(describe: Callable[[tuple[str, ...]], Any]) -> Callable[[Any], Any]:
-    """A function from parameters to a like tree that describes each by its path of names."""
-    return lambda params: jax.tree.map_with_path(
-        lambda path, _: describe(tuple(entry.key for entry in path)), params
+    hidden = optax.chain(
+        orthogonalize,
+        optax.scale_by_learning_rate(rate),
+        optax.stateless_with_tree_map(_renormalized) if muon_renormalize else optax.identity(),
     )
+    groups = {
+        "hidden": hidden,
+        "head": nesterov(muon_head_factor),
+        "vector": nesterov(muon_bias_factor),
+    }
+    return optax.partition(groups, functools.partial(by_path, role))  # type: ignore[arg-type]
 
 
-def _roles(head: tuple[str, ...]) -> Callable[[Any], Any]:
-    return _by_path(
-        lambda path: "vector" if path[-1] != "kernel" else "head" if path[:-1] == head else "hidden"
-    )
-
-
-def _muon(
-    hidden_momentum: float,
-    momentum: float,
-    bias_factor: float,
-    head_factor: float,
-    head: tuple[str, ...],
-) -> optax.GradientTransformation:
-    def as_matrices(kernels: Any) -> Any:
-        return jax.tree.map(
-            lambda k: optax.contrib.MuonDimensionNumbers(tuple(range(k.ndim - 1)), k.ndim - 1),
-            kernels,
-        )
-
-    def nesterov(factor: float) -> optax.GradientTransformation:
-        return optax.chain(optax.trace(momentum, nesterov=True), optax.scale(factor))
-
-    muon = optax.contrib.scale_by_muon(
-        NEWTON_SCHULZ, ns_steps=3, beta=hidden_momentum, weight_dimension_numbers=as_matrices
-    )
-    groups = {"hidden": muon, "head": nesterov(head_factor), "vector": nesterov(bias_factor)}
-    return optax.partition(groups, _roles(head))  # type: ignore[arg-type]
-
-
-def _renormalize(head: tuple[str, ...]) -> optax.GradientTransformation:
-    """Hold hidden kernels at norm sqrt(outputs), so that the rate is their relative change.
+def _renormalized(update: Any, kernel: Any) -> jax.Array:
+    """Also return the kernel to norm sqrt(outputs), so that the rate is its relative change.
 
     Only for nets that normalise after every hidden layer, where a kernel's scale has no effect.
     """
+    return update + kernel * (jnp.sqrt(kernel.shape[-1] / jnp.sum(kernel**2)) - 1)
 
-    def rescaled(role: str, update: jax.Array, kernel: jax.Array) -> jax.Array:
-        if role != "hidden":
-            return update
-        return update + kernel * (jnp.sqrt(kernel.shape[-1] / jnp.sum(kernel**2)) - 1)
 
-    return optax.stateless(
-        lambda updates, params: jax.tree.map(rescaled, _roles(head)(params), updates, params)
+# Each takes the rate, then the options that config/settings.py lists for it.
+BUILDERS: dict[str, Callable[..., Optimizer]] = {
+    "nesterov": functools.partial(heavy_ball, nesterov=True),
+    "momentum": heavy_ball,
+    "sgd": optax.sgd,
+    "adagrad": adagrad,
+    "rmsprop": rmsprop,
+    "adam": adam,
+    "adamw": adam,
+    "muon": muon,
+}
+
+
+def create_optimizer(
+    name: str | Callable[[Rate], Optimizer],
+    learning_rate: Rate | None = None,
+    *,
+    l2: float = 0.0,
+    weight_decay: float | None = None,
+    decayed: str = "kernels",
+    clip_norm: float = 0.0,
+    rate_factors: Sequence[tuple[str, float]] = (),
+    layer_decay: float = 1.0,
+    frozen: Sequence[str] = (),
+    layers: Sequence[str] = (),
+    head: Path = ("head",),
+    **options: Any,
+) -> Optimizer:
+    """The keywords are the `optimizer.*` settings; None is the optimizer's usual value.
+
+    Args:
+        name: One of `BUILDERS`, or a function from the rate to a transformation.
+        rate_factors: Pairs of a pattern and a factor on the step; see `matches`. A parameter
+            gets the factors of all the patterns that match it.
+        layer_decay: The factor from each of `layers` to the one before it.
+        frozen: Patterns of the parameters that never change.
+        layers: The parameters' top-level names, from the input to the head.
+        head: The classifier's path in the parameters.
+    """
+    unset = {key.removeprefix("optimizer."): each.default for key, each in SETTINGS.items()}
+    options = {key: value for key, value in options.items() if value != unset.get(key, ())}
+    build: Any = name
+    rate: Any = learning_rate
+    if isinstance(name, str):
+        if name not in OPTIMIZERS:
+            raise UserError(f"There is no optimizer {name}. {suggest(name, OPTIMIZERS)}")
+        usual, build = OPTIMIZERS[name], BUILDERS[name]
+        for option in options.keys() - usual.options:
+            raise UserError(f"The optimizer {name} has no option {option}. Remove it.")
+        options |= {"head": head} if name == "muon" else {}
+        rate = usual.rate if rate is None else rate
+        weight_decay = usual.weight_decay if weight_decay is None else weight_decay
+
+    def decays(params: Any) -> Any:
+        return by_path(lambda path: decayed == "all" or path[-1] in _DECAYED_NAMES[decayed], params)
+
+    def shrinkage(step: jax.Array) -> jax.Array:
+        return -weight_decay * (rate(step) if callable(rate) else rate)  # type: ignore[operator]
+
+    if layer_decay != 1:
+        by_depth = [(layer, layer_decay**depth) for depth, layer in enumerate(reversed(layers))]
+        rate_factors = [*rate_factors, *by_depth]
+    mask = None if decayed == "all" else decays
+    return optax.chain(
+        optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
+        optax.add_decayed_weights(l2, mask) if l2 else optax.identity(),
+        build(rate, **options),
+        _scale_groups(rate_factors, head),
+        optax.add_decayed_weights(shrinkage, mask) if weight_decay else optax.identity(),
+        _scale_groups([(pattern, 0.0) for pattern in frozen], head),
     )
+
+
+def matches(pattern: str, path: Path, head: Path) -> bool:
+    """Whether a shell pattern names this parameter, as `Conv_0/kernel`, or a module above it.
+
+    In any model, `head` is the classifier, and `backbone` is everything else.
+    """
+    in_head = path[: len(head)] == head
+    alias = ("head", *path[len(head) :]) if in_head else ("backbone", *path)
+    names = ["/".join(each[:end]) for each in (path, alias) for end in range(1, len(each) + 1)]
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
+def by_path(describe: Callable[[Path], Any], params: Any) -> Any:
+    """A tree like `params` that describes each parameter by its path."""
+    return jax.tree.map_with_path(lambda path, _: describe(tuple(p.key for p in path)), params)
+
+
+def _scale_groups(factors: Sequence[tuple[str, float]], head: Path) -> Optimizer:
+    def factor(path: Path) -> float:
+        return math.prod(value for pattern, value in factors if matches(pattern, path, head))
+
+    def scale(updates: Any, params: Any) -> Any:
+        return jax.tree.map(jnp.multiply, updates, by_path(factor, updates))
+
+    return optax.stateless(scale) if factors else optax.identity()

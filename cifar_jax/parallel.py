@@ -1,8 +1,12 @@
 """Devices, hosts and pmap. No other file knows how work is spread over hardware."""
 
+import contextlib
+import glob
 import logging
 import os
+import re
 import shutil
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,6 +116,12 @@ class Devices:
         capability = str(getattr(self.all[0], "compute_capability", ""))
         return jnp.dtype("float16" if capability.startswith(("6.", "7.")) else "bfloat16")
 
+    def activation_bytes(self) -> int:
+        """What one microbatch's activations may take, over all devices."""
+        if self.platform == "cpu":
+            return 2**31  # simulated devices share one memory
+        return 2 * self.resident_bytes() * len(self)
+
     def resident_bytes(self) -> int:
         """The largest training set worth keeping on each device."""
         if self.platform == "cpu":
@@ -136,20 +146,55 @@ def prepare() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         compilation_cache.reset_cache()  # JAX may have concluded that there is none
+    if not isinstance(warnings.showwarning, _CacheMender):
+        warnings.showwarning = _CacheMender(warnings.showwarning)
+
+
+@dataclass
+class _CacheMender:
+    """A full disk leaves part of an entry in JAX's cache, which JAX then warns of at every start
+    and never replaces. This deletes such an entry, and says so in one line."""
+
+    show_others: Callable[..., None]
+    has_spoken: bool = False
+
+    def __call__(self, message: Any, *details: Any, **options: Any) -> None:
+        pattern = r"Error \w+ persistent compilation cache entry for '(.+?)': (.*)"
+        if not (fault := re.match(pattern, str(message))):
+            return self.show_others(message, *details, **options)
+        folder = Path(jax.config.values["jax_compilation_cache_dir"])
+        for entry in folder.glob(f"{glob.escape(fault[1])}-*"):
+            with contextlib.suppress(OSError):
+                entry.unlink()
+        if not self.has_spoken:
+            logger.warning(
+                "A compiled program could not be kept in or read from %s (%s), so it is compiled "
+                "again. If that disk is full, free some space or set CIFAR_JAX_CACHE.",
+                folder,
+                fault[2],
+            )
+        self.has_spoken = True
 
 
 def warn_of_unused_gpu() -> None:
-    has_gpu = Path("/dev/nvidia0").exists() or (os.name == "nt" and shutil.which("nvidia-smi"))
-    if (has_gpu or Path("/usr/lib/wsl/lib/libcuda.so").exists()) and jax.default_backend() == "cpu":
+    if jax.default_backend() != "cpu":
+        return
+    if os.name == "nt" and shutil.which("nvidia-smi"):
+        logger.warning("JAX cannot use this NVIDIA GPU from Windows itself. Install under WSL2.")
+    elif any(map(os.path.exists, ("/dev/nvidia0", "/usr/lib/wsl/lib/libcuda.so"))):
         logger.warning(
-            "This machine has an NVIDIA GPU that JAX cannot see. "
-            'Install the cuda extra (pip install ".[cuda]"), and check JAX_PLATFORMS.'
+            "This machine has an NVIDIA GPU that JAX cannot see. Check JAX_PLATFORMS, and "
+            'pip install ".[cuda]"; or ".[cuda12]" for a V100, a P100 or a driver before 580.'
         )
 
 
 def connect(coordinator: str | None, hosts: int | None, host_id: int | None) -> None:
     """Join the other hosts. With no arguments, JAX asks Slurm or the TPU pod who they are."""
     cpu.tune_process()
+    # Only process 0 would write the cache. On a rerun it would skip compiling, while the other
+    # hosts of a GPU cluster wait for its share of XLA's autotuning.
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
         jax.distributed.initialize(
             coordinator,
@@ -164,6 +209,8 @@ def connect(coordinator: str | None, hosts: int | None, host_id: int | None) -> 
             f"Cannot join the other hosts: {error} Give --coordinator, --num-processes and "
             "--process-id."
         ) from error
+    # Gloo waits only 30 s for the hosts' first meeting, so it must come before any slow loading.
+    sum_over_hosts(0)
 
 
 def host_count() -> int:
@@ -181,6 +228,11 @@ def sum_over_hosts(values: Any) -> np.ndarray:
     return multihost_utils.process_allgather(np.asarray(values)).sum(0, dtype=np.float64)
 
 
+def from_first_host(tree: Any) -> Any:
+    """The first host's arrays, on every host. All must call it."""
+    return multihost_utils.broadcast_one_to_all(tree) if host_count() > 1 else tree
+
+
 def on_first_host(work: Callable[[], Any]) -> None:
     """One host does `work` while the others wait; if it fails, all of them do."""
     failed = host_index() == 0
@@ -192,3 +244,8 @@ def on_first_host(work: Callable[[], Any]) -> None:
         failures = sum_over_hosts(int(failed))
     if failures:
         raise UserError("Process 0 has stopped. Its output says why.")
+
+
+def is_later_host() -> bool:
+    """Unlike `host_index`, this does not start JAX's devices in a process that runs alone."""
+    return jax.distributed.is_initialized() and host_index() > 0

@@ -4,12 +4,7 @@ import datetime
 import logging
 import sys
 import time
-from collections.abc import Sequence
-
-from rich import progress as bars
-from rich.console import Console
-
-from cifar_jax.runs.history import Epoch, Listener
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +35,11 @@ class Meter:
         self.unit = unit
         self._first: tuple[int, float] | None = None
         self._spoke_at = time.monotonic()
-        self._bar: bars.Progress | None = None
+        self._bar: Any = None
         if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+            from rich import progress as bars
+            from rich.console import Console
+
             self._bar = bars.Progress(
                 bars.BarColumn(),
                 bars.TextColumn("{task.description}"),
@@ -68,24 +66,3 @@ class Meter:
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
-
-
-class TrainingDisplay(Listener):
-    def __init__(self) -> None:
-        self._meter = Meter("steps")
-
-    def on_steps(self, step: int, last_step: int, seconds: float) -> None:
-        self._meter.update(step, last_step, seconds)
-
-    def on_epoch(self, history: Sequence[Epoch]) -> None:
-        epoch = history[-1]
-        parts = [f"Epoch {epoch['epoch']}" + " (cut short)" * epoch.get("partial", False)]
-        for split in ("train", "val"):
-            if epoch[f"{split}_loss"] is not None:
-                loss, accuracy = epoch[f"{split}_loss"], epoch[f"{split}_accuracy"]
-                parts.append(f"{split} loss {loss:.4f} accuracy {accuracy:.2%}")
-        parts.append(f"rate {epoch['learning_rate']:.3g}")
-        logger.info("%s | %s images/s", " | ".join(parts), f"{epoch['images_per_second']:,.0f}")
-
-    def close(self) -> None:
-        self._meter.close()

@@ -7,7 +7,7 @@ It builds on the public speedruns of Keller Jordan (airbench), Hiverge and Fulcr
 from ml_collections import ConfigDict
 
 from cifar_jax.config import defaults
-from cifar_jax.config.recipes import check_variant, use_muon
+from cifar_jax.config.recipes import check_variant
 
 VARIANTS = ("cpu", "gpu")
 
@@ -28,15 +28,36 @@ def get_config(variant: str = "cpu") -> ConfigDict:
     config.predict.views = "shifts"
     config.predict.confident = 0.9
     if variant == "gpu":
-        use_muon(config, batch_size=1536)
+        config.train.batch_size = 1536
         config.train.epochs = 8.6
         config.train.resize = (0.75, 0.875, 1.0)
         config.train.ema = 0.9
     else:
-        use_muon(config, batch_size=512)
+        config.train.batch_size = 512
         config.train.accumulate = 4  # 128 images at a time stay in the cache
         config.model.stem_bias = False
         config.train.epochs = 10
         config.train.resize = (0.625, 0.75, 0.875, 1.0)
         config.train.ema = 0.96
+    tune_muon(config)
     return config
+
+
+def tune_muon(config: ConfigDict) -> None:
+    """The record's rates, which are for a batch of 1,536, at the config's own batch size."""
+    batch = config.train.batch_size
+    # Muon's steps have a fixed length, so the kernels' rate follows the root of the batch size.
+    kernel_rate = 0.2255 * (batch / 1536) ** 0.5
+    # The head and the biases take plain gradient steps, at these rates for each image.
+    head_rate, bias_rate = 0.5415 * batch, 0.0573 * batch
+    config.optimizer.name = "muon"
+    config.optimizer.learning_rate = round(kernel_rate, 4)
+    config.optimizer.rate_factors = (
+        ("head/kernel", round(head_rate / kernel_rate)),
+        ("*/bias", round(bias_rate / kernel_rate)),
+    )
+    config.optimizer.momentum = 0.825
+    config.optimizer.muon_momentum = 0.655
+    config.optimizer.muon_renormalize = True
+    config.optimizer.weight_decay = round(0.04 * (batch / 1536) ** 0.5, 4)
+    config.optimizer.decayed = "all"

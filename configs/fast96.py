@@ -6,7 +6,6 @@ python launch.py --config=configs/fast96.py
 from ml_collections import ConfigDict
 
 from cifar_jax.config import recipes
-from cifar_jax.config.recipes import use_muon
 
 
 def get_config() -> ConfigDict:
@@ -16,7 +15,10 @@ def get_config() -> ConfigDict:
     config.model.widths = (128, 384, 512)
     config.model.depth = 3
     config.loss.label_smoothing = 0.2
-    use_muon(config, batch_size=1024)
+    config.train.batch_size = 1024  # with fast94's rates, scaled to it as they are there
+    config.optimizer.learning_rate = 0.1841
+    config.optimizer.rate_factors = (("head/kernel", 3012), ("*/bias", 319))
+    config.optimizer.weight_decay = 0.0327
     config.train.epochs = 26
     config.train.ema = 0.98
     return config

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import cifar_jax
-from cifar_jax.config.recipes import override
+from cifar_jax.config.overrides import override
 
 ROOT = Path(__file__).parent.parent
 TINY = {

@@ -12,6 +12,7 @@ COMMANDS = {
     "evaluate": "score runs on labelled images",
     "predict": "label image files",
     "report": "write a run's report, or compare several runs",
+    "audit": "find wrong labels, near-copies, outliers and unreadable files",
     "export": "write a run's model for use without this package",
     "occlude": "build training sets from what distracted a run",
     "list": "show the recipes, models and devices",
@@ -29,7 +30,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if name == "train":
         parser = _train_parser()
         overrides, rest = _take_overrides(rest)
-        parser.set_defaults(overrides=overrides)
+        parser.set_defaults(overrides=overrides, words=list(argv))
     elif name in COMMANDS:
         parser = _Parser(description=COMMANDS[name], allow_abbrev=False)
         parser.prog += f" {name}"

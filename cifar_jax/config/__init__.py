@@ -5,9 +5,19 @@ from cifar_jax.config.tree import (
     defaults,
     flatten,
     input_size,
+    is_chosen,
     resolve,
     split_settings,
     suit_rates,
 )
 
-__all__ = ["assign", "defaults", "flatten", "input_size", "resolve", "split_settings", "suit_rates"]
+__all__ = [
+    "assign",
+    "defaults",
+    "flatten",
+    "input_size",
+    "is_chosen",
+    "resolve",
+    "split_settings",
+    "suit_rates",
+]

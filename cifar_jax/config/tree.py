@@ -4,26 +4,12 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from ml_collections import ConfigDict, FieldReference
+from ml_collections import ConfigDict
 
-from cifar_jax.config.settings import LEARNING_RATES, SETTINGS, check
+from cifar_jax.config import rules
+from cifar_jax.config.fields import Field, SuitableRate, plain
+from cifar_jax.config.settings import SETTINGS, check
 from cifar_jax.errors import UserError
-
-
-class SuitableRate(FieldReference):
-    """A learning rate that follows `optimizer.name` until it is given a value of its own."""
-
-    def __init__(self, name: FieldReference) -> None:
-        super().__init__(None, field_type=float)
-        self.name = name
-        self.rates = dict(LEARNING_RATES)
-
-    def get(self) -> float | None:
-        chosen = super().get()
-        return self.rates.get(self.name.get()) if chosen is None else chosen
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state  # in copies and pickles, the base class restores only its own fields
 
 
 def defaults() -> ConfigDict:
@@ -33,11 +19,33 @@ def defaults() -> ConfigDict:
         group, _, name = key.rpartition(".")
         if group and group not in config:
             config[group] = ConfigDict()
-        (config[group] if group else config)[name] = FieldReference(setting.default, setting.kind)
+        (config[group] if group else config)[name] = Field(setting.default, setting.kind)
     del config.optimizer.learning_rate
     config.optimizer.learning_rate = SuitableRate(config.optimizer.get_ref("name"))
     config.lock()
     config.model.unlock()
+    return config
+
+
+def field_of(config: ConfigDict | Mapping[str, Any], key: str) -> Field | None:
+    """None for a model's option, and in a config that did not begin as `defaults()`."""
+    group, _, name = key.rpartition(".")
+    holder = config.get(group) if group else config
+    field = holder.get_ref(name) if isinstance(holder, ConfigDict) and name in holder else None
+    return field if isinstance(field, Field) else None
+
+
+def is_chosen(config: ConfigDict, key: str) -> bool:
+    """Whether the user has set this key, rather than a recipe or nobody."""
+    field = field_of(config, key)
+    return field is None or field.chosen
+
+
+def inherit(config: ConfigDict) -> ConfigDict:
+    """Mark every present value as a recipe's."""
+    for key in SETTINGS:
+        if (field := field_of(config, key)) is not None:
+            field.inherit()
     return config
 
 
@@ -55,12 +63,8 @@ def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, ConfigDict | Mapping):
             flat.update({f"{key}.{name}": inner for name, inner in flatten(value).items()})
         else:
-            flat[key] = _with_tuples(value)
+            flat[key] = plain(value)
     return flat
-
-
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_plain(value: Any) -> bool:
@@ -85,12 +89,57 @@ def assign(config: ConfigDict, key: str, value: Any) -> None:
 
 
 def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
-    """A checked copy of a config, or of its JSON, with defaults for any missing keys."""
-    resolved = defaults()
-    for key, value in flatten(config).items():
-        assign(resolved, key, value)
-    _check_together(resolved)
+    """A checked copy of a config, or of its JSON, with defaults for any missing keys.
+
+    Every setting in it takes effect: one that would not is refused if the user chose it, and is
+    reset if a recipe did.
+    """
+    resolved = copy_of(config)
+    rules.check_together(resolved)
+    for key, reason in rules.unused(resolved).items():
+        drop_unused(resolved, key, reason)
+    optimizer = resolved.optimizer.get_ref("name")
+    if optimizer.get() != optimizer.inherited and not is_chosen(resolved, "optimizer.rate_factors"):
+        fill_in(resolved, "optimizer.rate_factors", ())  # they were tuned for the recipe's
+    if is_chosen(resolved, "predict.views") and not is_chosen(resolved, "predict.choose_views"):
+        fill_in(resolved, "predict.choose_views", False)
     return resolved
+
+
+def copy_of(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+    """A copy in which each key is checked, but not how they go together."""
+    copy = defaults()
+    for key, value in flatten(config).items():
+        assign(copy, key, value)
+        field, original = field_of(copy, key), field_of(config, key)
+        if field is not None and original is not None:
+            field.inherited, field.chosen = original.inherited, original.chosen
+    return copy
+
+
+def drop_unused(config: ConfigDict, key: str, reason: str) -> None:
+    """Reset a setting that has no effect, for the `reason` given, unless the user chose it."""
+    value, default = config[key], SETTINGS[key].default if key in SETTINGS else None
+    if value != default and is_chosen(config, key):
+        raise UserError(f"{key}={value} would have no effect, because {reason}")
+    if key not in ("optimizer.name", "optimizer.learning_rate"):
+        fill_in(config, key, default)
+
+
+def fill_in(config: ConfigDict, key: str, value: Any) -> None:
+    """Set a key on the user's behalf, so that it does not count as chosen."""
+    assign(config, key, value)
+    if (field := field_of(config, key)) is not None:
+        field.chosen = False
+
+
+def members_of(config: ConfigDict) -> dict[str, dict[str, int]]:
+    """The seeds or folds that a config stands for: each one's folder, and the keys that it sets."""
+    if config.seeds > 1:
+        seeds = range(config.seed, config.seed + config.seeds)
+        return {f"seed-{seed}": {"seed": seed, "seeds": 1} for seed in seeds}
+    folds = range(config.data.folds if config.data.fold is None else 0)
+    return {f"fold-{fold}": {"data.fold": fold} for fold in folds}
 
 
 def input_size(config: ConfigDict) -> int:
@@ -107,37 +156,3 @@ def split_settings(config: ConfigDict) -> dict[str, Any]:
         "folds": data.folds,
         "fold": data.fold or 0,
     }
-
-
-def _check_together(config: ConfigDict) -> None:
-    data, augment, train = config.data, config.augment, config.train
-    conflicts = {
-        "data.folds cannot be 1. Use 2 or more, or 0 for no folds.": data.folds == 1,
-        f"data.fold={data.fold} is not among data.folds={data.folds} folds, which count from 0. "
-        "Lower data.fold or raise data.folds.": data.fold is not None and data.fold >= data.folds,
-        f"augment.crop={augment.crop} exceeds data.image_size={data.image_size}. "
-        "Lower it, or set it to 0 for the whole image.": augment.crop > data.image_size,
-        "augment.pad and augment.cutout must be smaller than the model's input. Lower them.": (
-            max(augment.pad, augment.cutout) >= input_size(config)
-        ),
-        "data.extra and data.extra_slots go together. Set both or neither.": (
-            bool(data.extra) != bool(data.extra_slots)
-        ),
-        "data.extra_slots and data.noise_slots leave no room for training images. "
-        "Lower them or raise train.batch_size.": (
-            data.extra_slots + data.noise_slots >= train.batch_size
-        ),
-        "train.resize changes the input size, which preprocess.zca and preprocess.scale=feature "
-        "fix. Turn one of them off.": (
-            train.resize and (config.preprocess.zca or config.preprocess.scale == "feature")
-        ),
-        "schedule.name=exponential decays to schedule.floor. Set that above 0.": (
-            config.schedule.name == "exponential" and not config.schedule.floor
-        ),
-        "schedule.warmup and schedule.hold fill the whole run. Lower them.": (
-            config.schedule.warmup + config.schedule.hold >= 1
-        ),
-    }
-    for message, conflict in conflicts.items():
-        if conflict:
-            raise UserError(message)

@@ -2,8 +2,12 @@
 
 `weights` is what prediction uses, and `training` the rest that resuming needs. A folder appears
 whole or not at all, and older ones go only after it has, so there is always one to resume from.
+
+Orbax's CheckpointManager is not used, since it keeps or deletes a step whole and commits it
+before our checksums could be added.
 """
 
+import copy
 import dataclasses
 import json
 import logging
@@ -23,6 +27,9 @@ import orbax.checkpoint as ocp
 from cifar_jax import parallel
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic
+from cifar_jax.metrics import Sums
+from cifar_jax.runs import migrations, renames
+from cifar_jax.runs.folder import RunFolder
 from cifar_jax.runs.history import Epoch, best_epoch
 
 logger = logging.getLogger(__name__)
@@ -38,10 +45,11 @@ class Progress:
     history: list[Epoch] = dataclasses.field(default_factory=list)
     # The scores of an epoch that train.max_steps cut short; forgotten if training goes on.
     partial: Epoch | None = None
-    epoch_sums: list[float] = dataclasses.field(default_factory=lambda: [0.0] * 4)
+    epoch_sums: Sums = dataclasses.field(default_factory=Sums)
     epoch_seconds: float = 0.0
     train_seconds: float = 0.0
     compile_seconds: float = 0.0
+    format_version: int = migrations.FORMAT_VERSION  # of the checkpoint that it was read from
 
     @property
     def scored(self) -> list[Epoch]:
@@ -63,23 +71,29 @@ class Checkpoints:
         self.folder = run.absolute() / "checkpoints"  # Orbax refuses relative paths
         self.select = select
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._saving: Future[None] | None = None
+        self._saves: list[tuple[Progress, Future[None]]] = []
+        self._failure: UserError | None = None
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Write in the background. A failure is raised by the next `save` or `wait`."""
-        self.wait()
+        """Write in the background, without waiting for earlier saves.
+
+        A failure is raised by a later `save` or `wait`.
+        """
+        while self._saves and self._saves[0][1].done():
+            self._saves.pop(0)[1].result()
         # Copies: training goes on changing the progress, and reuses the arrays' memory.
-        progress = dataclasses.asdict(checkpoint.progress)
-        items = {"weights": checkpoint.weights, "training": checkpoint.training}
-        self._saving = self._writer.submit(self._write, progress, jax.tree.map(np.array, items))
+        progress = copy.deepcopy(checkpoint.progress)
+        trees = {"weights": checkpoint.weights, "training": checkpoint.training}
+        self._cancel_outdated(progress)
+        save = self._writer.submit(self._write, progress, jax.tree.map(np.array, trees))
+        self._saves.append((progress, save))
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        while self._saves:
+            self._saves.pop(0)[1].result()
 
     def weights(self, which: str | int = "best") -> dict[str, Any]:
         """The variables of the `best` or `latest` checkpoint, or of a kept epoch."""
@@ -173,12 +187,41 @@ class Checkpoints:
         return folder / item
 
     def _progress(self, step: int) -> Progress:
-        return Progress(**json.loads(self._verified(step, "progress.json").read_bytes()))
+        fields = json.loads(self._verified(step, "progress.json").read_bytes())
+        fields = migrations.upgrade_progress(fields)
+        return Progress(**fields | {"epoch_sums": Sums(**fields["epoch_sums"])})
 
     def _read(self, step: int, item: str) -> dict[str, Any]:
-        return _orbax().restore(self._verified(step, item))
+        tree = _orbax().restore(self._verified(step, item))
+        if item == "weights" and self._progress(step).format_version == 1:
+            return renames.from_format_1(tree, RunFolder(self.folder.parent).record()["model"])
+        return tree
 
-    def _write(self, progress: dict[str, Any], trees: dict[str, Any]) -> None:
+    def _cancel_outdated(self, newest: Progress) -> None:
+        """On a slow disk, skip the waiting saves that would be deleted as soon as written."""
+        needed = {step for steps in self._retained(newest) for step in steps}
+        for progress, save in self._saves[::-1]:
+            if progress.step not in needed and save.cancel():
+                self._saves.remove((progress, save))
+            elif progress.history:  # after a kill it may be the latest, which names the best
+                needed.add(best_epoch(progress.history, self.select)["step"])
+
+    def _write(self, progress: Progress, trees: dict[str, Any]) -> None:
+        fields = dataclasses.asdict(progress) | {
+            "epoch_sums": progress.epoch_sums._asdict(),
+            "format_version": migrations.FORMAT_VERSION,
+        }
+        # A save that follows a failed one would name a best epoch that is not there.
+        if self._failure:
+            raise self._failure
+        try:
+            self._write_folder(fields, trees)
+        except UserError as error:
+            self._failure = error
+            raise
+        self._thin(progress)
+
+    def _write_folder(self, progress: dict[str, Any], trees: dict[str, Any]) -> None:
         with atomic(self.folder / str(progress["step"])) as draft:
             draft.mkdir()
             for name, tree in trees.items():
@@ -196,17 +239,22 @@ class Checkpoints:
                 for item in draft.iterdir()
             }
             (draft / "checksums.json").write_text(json.dumps(checksums))
-        self._thin(Progress(**progress))
 
-    def _thin(self, progress: Progress) -> None:
-        """Keep the latest whole, and the best before it; of a few others, only the weights."""
-        steps = self.steps()
+    def _retained(self, progress: Progress) -> tuple[list[int], list[int]]:
+        """The steps to keep whole, which are the latest and the best before it, and those of a
+        few snapshots, which keep only their weights."""
         earlier = [epoch for epoch in progress.history if epoch["step"] < progress.step]
-        whole = [progress.step, best_epoch(earlier, self.select)["step"]] if earlier else steps[-2:]
         stride = 1
         while len(progress.history) // stride > MOST_SNAPSHOTS:
             stride *= 2
         snapshots = [e["step"] for e in earlier if e["epoch"] == 1 or e["epoch"] % stride == 0]
+        before = [best_epoch(earlier, self.select)["step"]] if earlier else []
+        return [progress.step, *before], snapshots
+
+    def _thin(self, progress: Progress) -> None:
+        steps, (whole, snapshots) = self.steps(), self._retained(progress)
+        if len(whole) == 1:  # no epoch has ended, so the save before stands in for the best
+            whole = steps[-2:]
         for step in set(steps) - set(whole):
             folder = self.folder / str(step)
             doomed = folder / "training" if step in snapshots else folder

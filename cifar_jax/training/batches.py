@@ -9,22 +9,25 @@ import jax
 import numpy as np
 
 from cifar_jax.data import Split
+from cifar_jax.data.dataset import NEGATIVE
 from cifar_jax.parallel import Devices
 from cifar_jax.training.keys import Stream, stream_key
 
-# In place of an image's number:
-NOISE = -1
-PADDING = -2
+NOISE = -1  # in place of an image's number
 
 
 class Batch(NamedTuple):
-    """Arrays whose leading axes are [local devices, steps, accumulated parts, rows]."""
+    """Arrays whose leading axes are [local devices, steps, microbatches, rows]."""
 
     images: Any  # uint8 [..., S, S, 3]
-    labels: Any  # -1 for a negative example
+    labels: Any  # NEGATIVE for an example of no class
     index: Any  # the image's number: training images first, then extra ones
     view: Any
-    mask: Any  # false for padding
+    weights: Any  # float32: 1, or 0 for the padding that evens out devices and microbatches
+
+    @property
+    def is_noise(self) -> Any:
+        return self.index == NOISE
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Order:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _permutation(seed: int, stream: int, epoch: int, count: int) -> jax.Array:
-    return jax.random.permutation(jax.random.fold_in(stream_key(seed, stream), epoch), count)
+    return jax.random.permutation(stream_key(seed, stream, epoch), count)
 
 
 class Feed:
@@ -84,8 +87,10 @@ class Feed:
     host's rows from the memory map; as the loop runs ahead of the devices, that is a prefetch.
     """
 
-    def __init__(self, splits: list[Split], devices: Devices, *, parts: int, kind: str) -> None:
-        self.splits, self.devices, self.parts = splits, devices, parts
+    def __init__(
+        self, splits: list[Split], devices: Devices, *, microbatches: int, kind: str
+    ) -> None:
+        self.splits, self.devices, self.microbatches = splits, devices, microbatches
         self.labels = np.concatenate([split.labels for split in splits])
         self.image_shape = (splits[0].image_size, splits[0].image_size, 3)
         fits = len(self.labels) * math.prod(self.image_shape) <= devices.resident_bytes()
@@ -95,19 +100,20 @@ class Feed:
 
     def stack(self, index: np.ndarray, view: np.ndarray) -> Batch:
         """This host's share of several steps, from numbers of shape [steps, batch_size]."""
-        index, view = self._deal(index, PADDING), self._deal(view, 0)
+        index, view, weights = map(self._deal, (index, view, np.ones(index.shape, np.float32)))
         rows = np.maximum(index, 0)
         images = _gather(self.devices)(rows, self._pixels) if self.resident else self._read(rows)
-        labels = np.where(index < 0, -1, self.labels[rows])
-        return Batch(images, labels, index, view, index != PADDING)
+        labels = np.where(index == NOISE, NEGATIVE, self.labels[rows])
+        return Batch(images, labels, index, view, weights)
 
-    def _deal(self, numbers: np.ndarray, fill: int) -> np.ndarray:
-        # Parts are cut before devices, so BatchNorm sees the same groups on any device count.
-        parts = np.array_split(numbers, self.parts, axis=1)
-        even = np.full((len(numbers), self.parts, parts[0].shape[1]), fill, np.int32)
-        for position, part in enumerate(parts):
-            even[:, position, : part.shape[1]] = part
-        return self.devices.split(even, fill=fill)
+    def _deal(self, values: np.ndarray) -> np.ndarray:
+        """[steps, batch_size] to a batch's leading axes, padded with zeros."""
+        # Microbatches are cut before devices, so BatchNorm sees the same ones on any device count.
+        pieces = np.array_split(values, self.microbatches, axis=1)
+        even = np.zeros((len(values), self.microbatches, pieces[0].shape[1]), values.dtype)
+        for position, piece in enumerate(pieces):
+            even[:, position, : piece.shape[1]] = piece
+        return self.devices.split(even)
 
     def _read(self, rows: np.ndarray) -> np.ndarray:
         own, *extra = self.splits

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 from cifar_jax.errors import Interrupted
 
@@ -22,6 +22,10 @@ class Interrupts:
         self._restore()
         if self.received and kind is None:  # it came after the last step
             raise Interrupted(self.received)
+
+    def stop(self) -> NoReturn:
+        """Grant a request, which may have come from another host."""
+        raise Interrupted(self.received or signal.SIGTERM)
 
     def _note(self, number: int, frame: object) -> None:
         self.received = number

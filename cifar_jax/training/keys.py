@@ -11,8 +11,11 @@ class Stream(enum.IntEnum):
     EXTRA_ORDER = 2
     STEP = 3  # then folded with the step and the device
     IMAGE = 4  # draws that stay with an image for the whole run
-    BATCH = 5  # draws that a whole batch shares, over all its parts and devices
+    BATCH = 5  # draws that a whole batch shares, over all its microbatches and devices
 
 
-def stream_key(seed: int | jax.Array, stream: int | jax.Array) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(seed), stream)
+def stream_key(seed: int | jax.Array, stream: int, *folded: int | jax.Array) -> jax.Array:
+    key = jax.random.key(seed)
+    for number in (stream, *folded):
+        key = jax.random.fold_in(key, number)
+    return key

@@ -1,201 +1,215 @@
-"""From a config and data to what the loop needs: method, order, preprocessing, first weights."""
+"""From a config and its data to a plan of the run. Making one checks both, and writes nothing."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
-from flax import traverse_util
+import optax
+from flax.traverse_util import flatten_dict
 from ml_collections import ConfigDict
 
-from cifar_jax.config import input_size, split_settings
-from cifar_jax.data import Dataset, Split, load_dataset, split_dataset
+from cifar_jax import optim
+from cifar_jax.config import input_size, is_chosen
+from cifar_jax.config.settings import MAX_INT
 from cifar_jax.errors import UserError
-from cifar_jax.inference.classifier import Classifier, build_model, chunk_size, chunks, view_inputs
-from cifar_jax.inference.run import load, match_classes
-from cifar_jax.models.head import head_path
+from cifar_jax.inference.net import Net, build_model
+from cifar_jax.models import head as heads
+from cifar_jax.models.layers import plain_xla
 from cifar_jax.parallel import Devices
+from cifar_jax.training import losses
 from cifar_jax.training.batches import Order
-from cifar_jax.training.keys import Stream, stream_key
-from cifar_jax.training.step import Method, TrainState, first_state
+from cifar_jax.training.data import TrainingData
+from cifar_jax.training.origin import Origin, check_fit
+from cifar_jax.training.parts import Parts
+from cifar_jax.training.step import Task
 from cifar_jax.transforms.augment import Augmentation
-from cifar_jax.transforms.preprocess import Preprocess, check_zca_size, fit_preprocess
+from cifar_jax.transforms.preprocess import Preprocess, check_zca_size
 from cifar_jax.transforms.views import view_set
 
-MOST_FITTED_EXAMPLES = 200_000  # over 100 for each feature of a 24x24 ZCA
-MOST_SAMPLE_PIXELS = 2**24
+SMALL_BATCH_PIXELS = 2**17  # of a batch that fits in memory whatever the model
+# What a step holds for each value that a layer puts out: that value, those inside the layer, and
+# their gradients. Measured on CPUs, and rounded up.
+BYTES_PER_ACTIVATION = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A run as it follows from its config and data. Making one checks them, and writes nothing."""
-
     config: ConfigDict
-    data: Dataset
-    extra: Split | None
-    fingerprints: dict[str, str]
+    data: TrainingData
+    origin: Origin
+    devices: Devices
     order: Order
-    parts: int  # of each batch, whose gradients are accumulated
-    method: Method
+    microbatches: int
+    task: Task  # at the full input size
+    head: tuple[str, ...]  # the classifier's path in the parameters
+    class_weights: np.ndarray
+
+    @property
+    def model(self) -> nn.Module:
+        """The model as prediction uses it, outside the devices' mapped axis."""
+        return self.task.model.clone(axis_name=None)
 
     @property
     def total_steps(self) -> int:
+        """The length of the schedule."""
         return math.ceil(round(self.config.train.epochs * self.order.steps, 6))
 
     @property
+    def last_step(self) -> int:
+        return min(self.total_steps, self.config.train.max_steps or MAX_INT)
+
+    @property
+    def shapes(self) -> dict[str, Any]:
+        return variable_shapes(self.model, self.task.input_size)
+
+    @property
     def parameters(self) -> int:
-        shapes = variable_shapes(self.method.model, input_size(self.config))
-        return sum(leaf.size for leaf in jax.tree.leaves(shapes["params"]))
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes["params"]))
 
     @property
     def sizes(self) -> list[int]:
         """The model's input side in each equal stage of the run."""
-        return [round(share * input_size(self.config)) for share in self.config.train.resize or [1]]
+        shares = self.config.train.resize or [1]
+        return [max(round(share * self.task.input_size), 1) for share in shares]
 
-    @property
-    def augmented_views(self) -> np.ndarray:
-        return _windows(self.config, self.config.augment.views)
+    def net(self, variables: dict[str, Any], preprocess: Preprocess) -> Net:
+        data, size = self.data, self.task.input_size
+        return Net(
+            self.model, variables, preprocess, data.class_names, data.decoding, size, self.devices
+        )
 
 
-def make_plan(config: ConfigDict, devices: Devices) -> Plan:
-    source = load_dataset(config.data.source, config.data.image_size)
-    data = split_dataset(source, **split_settings(config))
-    assert data.train is not None
-    fingerprints = {"data.source": source.fingerprint}
-    extra = None
-    if config.data.extra:
-        more = load_dataset(config.data.extra, config.data.image_size)
-        if more.train is None:
-            raise UserError(f"data.extra={config.data.extra} has no training images. Add some.")
-        extra = match_classes(more.train, more.class_names, data.class_names)
-        fingerprints["data.extra"] = more.fingerprint
+def make_plan(
+    config: ConfigDict, data: TrainingData, origin: Origin, parts: Parts, devices: Devices
+) -> Plan:
+    size, classes = input_size(config), len(data.class_names)
+    if config.preprocess.zca:
+        check_zca_size(size, size)
+    model = build_model(config, classes, devices.dtype(config.precision), origin.architecture)
+    shapes = variable_shapes(model, size)
+    head = _head_path(config, model, size)
+    check_fit(origin, config, shapes, head)
+    frozen = _frozen_paths(config, list(flatten_dict(shapes["params"])), head)
 
     order = Order(
         config.seed,
         len(data.train),
-        len(_windows(config, config.augment.views)),
+        len(windows_of(config, config.augment.views)),
         config.train.batch_size,
-        len(extra or ()),
-        config.data.extra_slots,
+        len(data.extra or ()),
+        config.data.extra_slots if data.extra else 0,
         config.data.noise_slots,
     )
-    if config.preprocess.zca:
-        check_zca_size(input_size(config), input_size(config))
-    model = build_model(config, len(data.class_names), devices.dtype(config.precision))
-    optimizer = config.optimizer.to_dict()
-    del optimizer["learning_rate"]
-    if optimizer["name"] == "muon":
-        optimizer["head"] = head_path(model, _blank(input_size(config)))
-    parts = min(config.train.accumulate, order.batch_size)
-    method = Method(
+    microbatches = config.train.accumulate or _enough_microbatches(model, size, order, devices)
+    microbatches = min(microbatches, order.batch_size)
+    layers = heads.layer_order(model, _blank(size)) if config.optimizer.layer_decay < 1 else ()
+    options = {k: v for k, v in config.optimizer.items() if k not in ("name", "learning_rate")}
+    task = Task(
         model=model.clone(axis_name=devices.axis_name),
-        augmentation=Augmentation(**config.augment),
-        loss=tuple(config.loss.items()),
-        optimizer=tuple(optimizer.items()),
+        input_size=size,
+        augment=Augmentation(**{**config.augment, "custom": parts.augment}),
+        loss=parts.loss,
+        optimizer=_optimizer(parts.optimizer, head=head, layers=tuple(layers), **options),
+        label_smoothing=config.loss.label_smoothing,
         ema=config.train.ema,
-        padded=order.batch_size % (parts * len(devices)) != 0,
-        noise=config.data.noise_slots > 0,
-        devices=devices,
+        frozen=frozen,
+        freeze_statistics=config.train.freeze_statistics,
+        has_padding=order.batch_size % (microbatches * len(devices)) != 0,
+        has_noise=config.data.noise_slots > 0,
     )
-    plan = Plan(config, data, extra, fingerprints, order, parts, method)
-    shapes = [variable_shapes(model, size) for size in {input_size(config), *plan.sizes}]
-    if any(other != shapes[0] for other in shapes):
-        raise UserError(
-            f"{config.model.name} takes one input size only, so it cannot use train.resize. "
-            "Set train.resize=() or choose a model that ends in global pooling."
-        )
+    weights = losses.class_weights(config.loss.class_weights, data.train.labels, classes)
+    plan = Plan(config, data, origin, devices, order, microbatches, task, head, weights)
+    _check(plan)
     return plan
 
 
 @functools.lru_cache(maxsize=16)
 def variable_shapes(model: nn.Module, size: int) -> dict[str, Any]:
-    return jax.eval_shape(functools.partial(_init, model.clone(axis_name=None)), 0, _blank(size))
+    return dict(heads.variable_shapes(model, _blank(size)))
 
 
-def fit_preprocessing(plan: Plan, parent: Classifier | None) -> Preprocess:
-    """Fit on training images alone. Fine-tuning keeps what the parent's weights are used to."""
-    config, train = plan.config, plan.data.train
-    assert train is not None
-    size = input_size(config)
-    if parent and (parent.config.preprocess, parent.input_size) == (config.preprocess, size):
-        return parent.fitted
-
-    def batches() -> Iterator[jax.Array]:
-        windows = plan.augmented_views
-        examples = _spread(len(train) * len(windows), MOST_FITTED_EXAMPLES)
-        for chunk in chunks(len(examples), chunk_size(train.image_size)):
-            index, view = np.divmod(examples[chunk], len(windows))
-            yield view_inputs(train.take(index), windows[view], None, size)
-
-    return fit_preprocess(batches, **config.preprocess)
-
-
-def sample_inputs(plan: Plan, preprocess: Preprocess) -> np.ndarray:
-    """Plain training images as the model gets them, to fit its stem and BatchNorm statistics."""
-    train = plan.data.train
-    assert train is not None
-    count = min(np.clip(len(train) // 48, 512, 1024), MOST_SAMPLE_PIXELS // train.image_size**2)
-    index = _spread(len(train), int(count))
-    np.random.default_rng(0).shuffle(index)  # sources are often sorted by class
-    window = _windows(plan.config, "plain")[0]
-    return np.asarray(view_inputs(train.take(index), window, preprocess, input_size(plan.config)))
-
-
-def load_parent(plan: Plan) -> Classifier | None:
-    """The run that `init_from` names, once it is known to fit this run's model."""
-    config = plan.config
-    if not config.init_from:
-        return None
-    parent, *others = load(config.init_from, model=config.model.name).members
-    if others:
-        raise UserError(f"init_from={config.init_from} holds several runs. Name one inside it.")
-    _inherit(plan, parent, variable_shapes(plan.method.model, input_size(config)))
-    return parent
-
-
-def initial_state(plan: Plan, inputs: np.ndarray, parent: Classifier | None) -> TrainState:
-    model = plan.method.model.clone(axis_name=None)
-    variables = _init(model, plan.config.seed, inputs)
-    if parent:
-        variables = _inherit(plan, parent, variables)
-    return _first_state(plan.method, variables)
-
-
-def _inherit(plan: Plan, parent: Classifier, fresh: dict[str, Any]) -> dict[str, Any]:
-    """The parent's variables, with the fresh head if the classes differ."""
-    new, old = traverse_util.flatten_dict(fresh), traverse_util.flatten_dict(parent.variables)
-    if parent.class_names != plan.data.class_names:
-        model = plan.method.model.clone(axis_name=None)
-        head = ("params", *head_path(model, _blank(input_size(plan.config))))
-        old.update({path: value for path, value in new.items() if path[:-1] == head})
-    if {path: v.shape for path, v in new.items()} != {path: v.shape for path, v in old.items()}:
-        theirs = " ".join(f"model.{key}={value}" for key, value in parent.config.model.items())
-        raise UserError(
-            f"init_from={plan.config.init_from} has weights of another shape. Use its model: "
-            f"{theirs}, on inputs of side {parent.input_size}."
-        )
-    return traverse_util.unflatten_dict(old)
-
-
-_first_state = jax.jit(first_state, static_argnums=0, donate_argnums=1)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(model: nn.Module, seed: int, inputs: jax.Array) -> dict[str, Any]:
-    return dict(model.init(stream_key(seed, Stream.INIT), inputs, train=False))
-
-
-def _windows(config: ConfigDict, views: str) -> np.ndarray:
+def windows_of(config: ConfigDict, views: str) -> np.ndarray:
     return view_set(views, image_size=config.data.image_size, crop=config.augment.crop).windows
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    """All numbers below `count`, or a fixed sample of `most` of them, in order."""
-    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+@functools.cache  # equal settings give one object, so folds and seeds share a compiled step
+def _optimizer(name: Any, **options: Any) -> Callable[[Any], optax.GradientTransformation]:
+    return functools.partial(optim.create_optimizer, name, **options)
+
+
+def _head_path(config: ConfigDict, model: nn.Module, size: int) -> tuple[str, ...]:
+    """A user's model needs a head that we can find only if some setting speaks of it."""
+    try:
+        return heads.head_path(model, _blank(size))
+    except UserError:
+        if config.init_from or config.train.fit_head or config.optimizer.name == "muon":
+            raise
+        return ("head",)
+
+
+def _frozen_paths(
+    config: ConfigDict, paths: list[tuple[str, ...]], head: tuple[str, ...]
+) -> frozenset[tuple[str, ...]]:
+    """Also refuses a pattern of `optimizer.rate_factors` or `.frozen` that names nothing."""
+    patterns = {
+        "rate_factors": [pattern for pattern, _ in config.optimizer.rate_factors],
+        "frozen": config.optimizer.frozen,
+    }
+    for key, pattern in ((name, each) for name in patterns for each in patterns[name]):
+        if not any(optim.matches(pattern, path, head) for path in paths):
+            modules = ", ".join(dict.fromkeys(path[0] for path in paths))
+            raise UserError(
+                f"optimizer.{key} has the pattern {pattern}, which matches no parameter. Names "
+                f"look like {'/'.join(paths[0])}. Choose from: backbone, {modules}."
+            )
+    frozen = {p for p in paths if any(optim.matches(each, p, head) for each in patterns["frozen"])}
+    if len(frozen) == len(paths):
+        raise UserError(
+            "optimizer.frozen matches every parameter. To train the head, use backbone."
+        )
+    return frozenset(frozen)
+
+
+def _enough_microbatches(model: nn.Module, size: int, order: Order, devices: Devices) -> int:
+    """The fewest into which a batch must be cut for its activations to fit in memory."""
+    if order.batch_size * size**2 <= SMALL_BATCH_PIXELS:
+        return 1
+    fitting = devices.activation_bytes() // (BYTES_PER_ACTIVATION * _activations(model, size))
+    return math.ceil(order.batch_size / max(fitting, 1))
+
+
+@functools.lru_cache(maxsize=16)
+def _activations(model: nn.Module, size: int) -> int:
+    """How many values the model's layers put out for one image."""
+
+    def outputs(variables: Any) -> Any:
+        return model.apply(variables, _blank(size), train=False, capture_intermediates=True)[1]
+
+    with plain_xla():
+        captured = jax.eval_shape(outputs, variable_shapes(model, size))
+    return sum(leaf.size for leaf in jax.tree.leaves(captured))
+
+
+def _check(plan: Plan) -> None:
+    config = plan.config
+    if any(variable_shapes(plan.model, size) != plan.shapes for size in plan.sizes):
+        raise UserError(
+            f"{config.model.name} takes one input size only, so it cannot use train.resize. "
+            "Set train.resize=() or choose a model that ends in global pooling."
+        )
+    if plan.total_steps > MAX_INT:
+        raise UserError(f"The run would take over {MAX_INT:,} steps. Lower train.epochs.")
+    freezes = config.train.freeze_statistics and is_chosen(config, "train.freeze_statistics")
+    if freezes and "batch_stats" not in plan.shapes:
+        raise UserError(
+            f"train.freeze_statistics would have no effect, because {config.model.name} has no "
+            "BatchNorm. Remove it."
+        )
 
 
 def _blank(size: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What runs on the devices: augment, preprocess, model, loss, optimizer."""
+"""One step of training, as each device runs it. docs/step.md walks through this file."""
 
 import functools
 from collections.abc import Callable
@@ -10,194 +10,212 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cifar_jax import metrics
+from cifar_jax.metrics import Sums
 from cifar_jax.models.layers import batch_statistics
-from cifar_jax.optim import create_optimizer
-from cifar_jax.parallel import Devices, device_key, total
-from cifar_jax.training.batches import NOISE, Batch
+from cifar_jax.parallel import device_key, total
+from cifar_jax.training.batches import Batch
 from cifar_jax.training.keys import Stream, stream_key
-from cifar_jax.transforms.augment import Augmentation, Draw
+from cifar_jax.training.losses import Loss, score_sums, soft_targets
+from cifar_jax.transforms.augment import Augmentation, Draw, named_key
 from cifar_jax.transforms.preprocess import Preprocess
 
 # float16 gradients underflow unless the loss is scaled up. The scale halves when they overflow
-# instead, and otherwise creeps up, doubling in about 2,000 steps.
+# instead, and otherwise creeps up, doubling in about 2,000 steps. Flax's DynamicScale does the
+# like, but around a single gradient, which leaves no room for microbatches.
 FIRST_LOSS_SCALE = 2.0**15
 LOSS_SCALE_GROWTH = 1.00035
 
 
+@dataclass(frozen=True)
+class Task:
+    """All that is fixed when the step compiles."""
+
+    model: nn.Module
+    input_size: int
+    augment: Augmentation
+    loss: Loss
+    optimizer: Callable[[Any], optax.GradientTransformation]  # of the learning rate
+    label_smoothing: float = 0.0
+    ema: float = 0.0
+    frozen: frozenset[tuple[str, ...]] = frozenset()  # the paths of parameters that never change
+    freeze_statistics: bool = False
+    has_padding: bool = False
+    has_noise: bool = False
+
+
+class Context(NamedTuple):
+    """The step's other inputs. They are arrays, so changing them compiles nothing."""
+
+    preprocess: Preprocess
+    class_weights: Any  # float32 [C]
+    seed: Any
+    epoch: Any
+
+
 class TrainState(NamedTuple):
-    """The same on every device, and without a device axis."""
+    """What a step changes. It is the same on every device."""
 
     step: jax.Array
     params: Any
     model_state: dict[str, Any]  # every other collection, such as batch_stats
     optimizer_state: optax.OptState
-    average: Any  # the moving average of params, or None
+    ema: Any  # the exponential moving average of params, or None
     loss_scale: jax.Array
 
 
-@dataclass(frozen=True)
-class Method:
-    """All that is fixed when the step compiles. Seeds, rates and data are arguments instead."""
+class Examples(NamedTuple):
+    """A microbatch as the model and the loss take it."""
 
-    model: nn.Module
-    augmentation: Augmentation
-    loss: tuple[tuple[str, Any], ...]  # keywords of metrics.objective
-    optimizer: tuple[tuple[str, Any], ...]  # keywords of create_optimizer, but for the rate
-    ema: float
-    padded: bool  # whether some rows of each batch only even out the devices
-    noise: bool
-    devices: Devices
-
-    def optimizer_at(self, rate: Any) -> optax.GradientTransformation:
-        return create_optimizer(learning_rate=rate, **dict(self.optimizer))
+    inputs: jax.Array  # float32 [n, size, size, 3], augmented and preprocessed
+    targets: jax.Array  # float32 [n, C], each row summing to 1
+    weights: jax.Array  # float32 [n], of each loss; 0 for padding
+    real: jax.Array  # bool [n], false for padding
+    scored: jax.Array  # float32 [n], 1 where the example has a class and so counts in accuracy
+    dropout_key: jax.Array
 
 
-def first_state(method: Method, variables: dict[str, Any]) -> TrainState:
+class Metrics(NamedTuple):
+    sums: Sums
+    spread: jax.Array  # of the logits; 0 if the net gives every image the same answer
+
+
+def train_step(
+    task: Task, context: Context, state: TrainState, batch: Batch, rate: jax.Array
+) -> tuple[TrainState, Metrics]:
+    """One update from this device's share of a batch, whose leading axes are [microbatches, n]."""
+    devices = task.model.axis_name
+    key = device_key(stream_key(context.seed, Stream.STEP, state.step), devices)
+    prepare = functools.partial(prepare_batch, task, context, state.step)
+    examples = each(prepare, batch, jax.random.split(key, len(batch.weights)))
+
+    gradients, model_state, metrics = accumulate(task, state, examples)
+    # Each device has the gradient of a sum over its examples. This makes it the batch's mean.
+    gradients, count = total((gradients, batch.weights.sum()), devices)
+    gradients = optax.tree.scale(1 / count, gradients)
+    return apply_update(task, state, gradients, model_state, rate), metrics
+
+
+def prepare_batch(
+    task: Task, context: Context, step: jax.Array, batch: Batch, key: jax.Array
+) -> Examples:
+    """From a microbatch's uint8 pixels and labels to the model's inputs and soft targets."""
+    pixels, real = batch.images, batch.weights > 0
+    if task.has_noise:
+        noise = jax.random.bits(named_key(key, "noise"), pixels.shape, jnp.uint8)
+        pixels = jnp.where(batch.is_noise[:, None, None, None], noise, pixels)
+    batch_key = stream_key(context.seed, Stream.BATCH, step)
+    run_key = stream_key(context.seed, Stream.IMAGE)
+    draw = Draw(batch.view, batch.index, context.epoch, real, batch_key, run_key)
+    targets = soft_targets(batch.labels, task.model.num_classes)
+    images, targets = task.augment(key, pixels, targets, draw=draw, size=task.input_size)
+    return Examples(
+        inputs=context.preprocess(images),
+        targets=targets,
+        weights=batch.weights * (targets * context.class_weights).sum(-1),
+        real=real,
+        scored=batch.weights * (batch.labels >= 0),
+        dropout_key=named_key(key, "dropout"),
+    )
+
+
+def loss_fn(
+    params: Any, model_state: Any, task: Task, examples: Examples, scale: Any
+) -> tuple[jax.Array, tuple[Any, Metrics]]:
+    """The weighted sum of a microbatch's losses, with the new batch statistics and the metrics."""
+    mask = examples.real if task.has_padding else None
+    with batch_statistics(mask=mask, frozen=task.freeze_statistics):
+        logits, updated = task.model.apply(
+            {"params": _stop_frozen(params, task.frozen), **model_state},
+            examples.inputs,
+            train=True,
+            rngs={"dropout": examples.dropout_key},
+            mutable=["batch_stats"],
+        )
+    logits = jnp.asarray(logits, jnp.float32)
+    losses = task.loss(logits, optax.smooth_labels(examples.targets, task.label_smoothing))
+    loss = jnp.where(examples.real, examples.weights * losses, 0).sum()
+    metrics = Metrics(score_sums(logits, examples.targets, examples.scored), _spread(logits))
+    return loss * scale, ({**model_state, **updated}, metrics)
+
+
+def accumulate(task: Task, state: TrainState, examples: Examples) -> tuple[Any, Any, Metrics]:
+    """Add up the microbatches' gradients. Only one microbatch's activations exist at a time."""
+    # Over the batch's size, so that what flows back is as large as for a mean loss.
+    scale = (state.loss_scale if _is_float16(task) else 1.0) / examples.weights.size
+
+    def add(carry: Any, microbatch: Examples) -> tuple[Any, Metrics]:
+        gradients, model_state = carry
+        more, (model_state, metrics) = jax.grad(loss_fn, has_aux=True)(
+            state.params, model_state, task, microbatch, scale
+        )
+        return (optax.tree.add(gradients, more), model_state), metrics
+
+    start = optax.tree.zeros_like(state.params), state.model_state
+    (gradients, model_state), metrics = scan(add, start, examples)
+    return optax.tree.scale(1 / scale, gradients), model_state, jax.tree.map(jnp.sum, metrics)
+
+
+def apply_update(
+    task: Task, state: TrainState, gradients: Any, model_state: Any, rate: jax.Array
+) -> TrainState:
+    """The optimizer's step, then the moving average's."""
+    optimizer = task.optimizer(rate)
+    updates, optimizer_state = optimizer.update(gradients, state.optimizer_state, state.params)
+    params = optax.apply_updates(state.params, updates)
+    new = state._replace(params=params, model_state=model_state, optimizer_state=optimizer_state)
+    if task.ema:  # a short memory at first, or the random start would linger
+        decay = jnp.minimum(task.ema, state.step / (state.step + 10))
+        ema = jax.tree.map(lambda old, p: old + (1 - decay) * (p - old), state.ema, params)
+        new = new._replace(ema=ema)
+    if _is_float16(task):  # skip a step whose gradients overflowed
+        finite = all_finite(gradients)
+        scale = state.loss_scale * jnp.where(finite, LOSS_SCALE_GROWTH, 0.5)
+        new = optax.tree.where(finite, new, state)._replace(loss_scale=scale)
+    return new._replace(step=state.step + 1)
+
+
+def first_state(task: Task, variables: dict[str, Any]) -> TrainState:
     params = variables["params"]
     return TrainState(
         step=jnp.zeros((), jnp.int32),
         params=params,
         model_state={name: value for name, value in variables.items() if name != "params"},
-        optimizer_state=method.optimizer_at(1.0).init(params),
-        average=jax.tree.map(jnp.copy, params) if method.ema else None,
+        optimizer_state=task.optimizer(1.0).init(params),
+        ema=jax.tree.map(jnp.copy, params) if task.ema else None,
         loss_scale=jnp.float32(FIRST_LOSS_SCALE),
     )
-
-
-@functools.lru_cache(maxsize=8)  # folds and seeds share one compilation
-def compile_steps(method: Method, size: int) -> Callable[..., Any]:
-    """`train_steps` on every device, for model inputs of side `size`."""
-    return method.devices.map(functools.partial(train_steps, method, size), donate=True)
-
-
-def train_steps(
-    method: Method,
-    size: int,
-    shard: tuple[Batch, jax.Array],
-    state: TrainState,
-    preprocess: Preprocess,
-    seed: jax.Array,
-    epoch: jax.Array,
-    rates: jax.Array,
-) -> tuple[TrainState, jax.Array, jax.Array]:
-    """One step for each batch in a stack; returns the state, the metric sums and the votes.
-
-    Votes are the hosts' wishes to save or stop. Summed here, they reach all hosts at one step.
-    """
-    stack, votes = shard
-
-    def step(state: TrainState, item: tuple[Batch, jax.Array]) -> tuple[TrainState, jax.Array]:
-        return train_step(method, size, state, *item, preprocess, seed, epoch)
-
-    state, sums = _scan(step, state, (stack, rates))
-    return state, *total((sums.sum(0), votes), method.devices.axis_name)
-
-
-def train_step(
-    method: Method,
-    size: int,
-    state: TrainState,
-    batch: Batch,
-    rate: jax.Array,
-    preprocess: Preprocess,
-    seed: jax.Array,
-    epoch: jax.Array,
-) -> tuple[TrainState, jax.Array]:
-    """One update from this device's rows, which have the leading axes [parts, rows]."""
-    model, axis_name = method.model, method.devices.axis_name
-    scaled = jnp.dtype(model.dtype) == jnp.float16
-    scale = state.loss_scale if scaled else 1.0
-    count = total(batch.mask.sum(), axis_name)
-    step_key = jax.random.fold_in(stream_key(seed, Stream.STEP), state.step)
-    shared_key = jax.random.fold_in(stream_key(seed, Stream.BATCH), state.step)
-
-    def loss_of(params: Any, model_state: Any, part: Batch, part_key: jax.Array) -> Any:
-        _, own_key = jax.random.split(part_key)
-        augment_key, noise_key, dropout_key = jax.random.split(device_key(own_key, axis_name), 3)
-        pixels = part.images
-        if method.noise:
-            noise = jax.random.bits(noise_key, pixels.shape, jnp.uint8)
-            pixels = jnp.where((part.index == NOISE)[:, None, None, None], noise, pixels)
-        draw = Draw(
-            part.view, part.index, epoch, part.mask, shared_key, stream_key(seed, Stream.IMAGE)
-        )
-        targets = metrics.soft_targets(part.labels, model.num_classes)
-        images, targets = method.augmentation(augment_key, pixels, targets, draw=draw, size=size)
-
-        with batch_statistics(mask=part.mask if method.padded else None):
-            logits, updated = model.apply(
-                {"params": params, **model_state},
-                preprocess(images),
-                train=True,
-                rngs={"dropout": dropout_key},
-                mutable=["batch_stats"],
-            )
-        logits = jnp.asarray(logits, jnp.float32)
-        losses = metrics.objective(logits, targets, **dict(method.loss))
-        # This device's part of the global mean, so the gradients only need summing.
-        loss = jnp.where(part.mask, losses, 0).sum() / count
-        sums = metrics.batch_sums(logits, targets, part.mask & (part.labels >= 0))
-        return loss * scale, ({**model_state, **updated}, sums)
-
-    def accumulate(carry: Any, item: tuple[Batch, jax.Array]) -> tuple[Any, jax.Array]:
-        gradients, model_state = carry
-        more, (model_state, sums) = jax.grad(loss_of, has_aux=True)(
-            state.params, model_state, *item
-        )
-        return (optax.tree.add(gradients, more), model_state), sums
-
-    start = optax.tree.zeros_like(state.params), state.model_state
-    part_keys = jax.random.split(step_key, len(batch.mask))
-    (gradients, model_state), sums = _scan(accumulate, start, (batch, part_keys))
-    gradients = optax.tree.scale(1 / scale, total(gradients, axis_name))
-
-    updates, optimizer_state = method.optimizer_at(rate).update(
-        gradients, state.optimizer_state, state.params
-    )
-    params = optax.apply_updates(state.params, updates)
-    average = None
-    if method.ema:  # a short memory at first, or the random start would linger
-        decay = jnp.minimum(method.ema, state.step / (state.step + 10))
-        average = optax.incremental_update(params, state.average, 1 - decay)
-    new = TrainState(state.step, params, model_state, optimizer_state, average, state.loss_scale)
-
-    if scaled:
-        finite = all_finite(gradients)
-        new = optax.tree.where(finite, new, state)
-        new = new._replace(loss_scale=scale * jnp.where(finite, LOSS_SCALE_GROWTH, 0.5))
-    return new._replace(step=state.step + 1), sums.sum(0)
 
 
 def all_finite(tree: Any) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
 
 
-@functools.lru_cache(maxsize=8)
-def compile_calibration(model: nn.Module, devices: Devices) -> Callable[..., Any]:
-    """Fold one more batch into BatchNorm's statistics, as a plain mean over the batches so far.
-
-    Running statistics describe weights of some steps ago, and never describe averaged weights.
-    """
-
-    def calibrate(shard: Any, batch_stats: Any, variables: Any, seen: jax.Array) -> Any:
-        images, mask = shard
-        with batch_statistics(mask=mask, momentum=seen / (seen + 1)):
-            _, updated = model.apply(
-                {**variables, "batch_stats": batch_stats},
-                images,
-                train=True,
-                rngs={"dropout": jax.random.key(0)},
-                mutable=["batch_stats"],
-            )
-        return updated["batch_stats"]
-
-    return devices.map(calibrate)
-
-
-def _scan(function: Callable[[Any, Any], Any], carry: Any, items: Any) -> tuple[Any, Any]:
+def scan(function: Callable[[Any, Any], Any], carry: Any, items: Any) -> tuple[Any, Any]:
     """`lax.scan`, with no loop around a single item: on CPUs, loops can slow convolutions."""
     if len(jax.tree.leaves(items)[0]) > 1:
         return jax.lax.scan(function, carry, items)
     carry, output = function(carry, jax.tree.map(lambda leaf: leaf[0], items))
-    return carry, output[None]
+    return carry, jax.tree.map(lambda leaf: leaf[None], output)
+
+
+def each(function: Callable[..., Any], *items: Any) -> Any:
+    """`function` of each slice of its arguments' first axis, one after another."""
+    return scan(lambda _, arguments: (None, function(*arguments)), None, items)[1]
+
+
+def _is_float16(task: Task) -> bool:
+    return jnp.dtype(task.model.dtype) == jnp.float16
+
+
+def _stop_frozen(params: Any, frozen: frozenset[tuple[str, ...]]) -> Any:
+    """No gradient is computed for these, nor for any layer that only they come before."""
+
+    def stop(path: Any, value: jax.Array) -> jax.Array:
+        return jax.lax.stop_gradient(value) if tuple(p.key for p in path) in frozen else value
+
+    return jax.tree.map_with_path(stop, params)
+
+
+def _spread(logits: jax.Array) -> jax.Array:
+    """How far the answers differ between images or, for a single image, between classes."""
+    return jnp.ptp(logits, axis=0 if len(logits) > 1 else 1).sum()

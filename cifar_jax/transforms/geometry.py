@@ -51,3 +51,10 @@ def zoom_windows(key: jax.Array, windows: jax.Array, least: float) -> jax.Array:
     # The draws below zero are the half that stay as they are.
     share = jnp.maximum(jax.random.uniform(key, (windows.shape[0], 1), minval=-1), 0)
     return windows + share * (1 - least) * windows[:, 2:3] * jnp.array([0.5, 0.5, -1, 0])
+
+
+def shrink_windows(key: jax.Array, windows: jax.Array, least_area: float) -> jax.Array:
+    """Random resized crops: any square of `least_area` to all of each window's [N, 4] area."""
+    area, down, across = jax.random.uniform(key, (3, windows.shape[0]))
+    lost = windows[:, 2] * (1 - jnp.sqrt(least_area + area * (1 - least_area)))
+    return windows + jnp.stack([lost * down, lost * across, -lost, 0 * lost], axis=1)

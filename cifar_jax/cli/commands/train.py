@@ -2,13 +2,16 @@
 
 import argparse
 import copy
+import shlex
+import signal
+import sys
 
+from cifar_jax import models
 from cifar_jax.cli.arguments import positive
 from cifar_jax.cli.console import print_scores
-from cifar_jax.config import recipes, resolve
-from cifar_jax.errors import UserError, suggest
+from cifar_jax.config import overrides, recipes, resolve
+from cifar_jax.errors import Interrupted, UserError
 from cifar_jax.files import local_path
-from cifar_jax.models import list_models
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,20 +34,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     recipe = recipes.get_config(args.config)
     config = copy.deepcopy(recipe)
-    recipes.override(config, args.overrides)
+    overrides.override(config, args.overrides)
     config = resolve(config)
-    if ":" not in config.model.name and config.model.name not in list_models():
-        name = config.model.name
-        raise UserError(f"There is no model.name {name}. {suggest(name, list_models())}")
-    recipes.anchor_paths(config)
-    recipes.anchor_paths(recipe)
-    workdir = args.workdir or recipes.default_workdir(config, recipe)
+    models.check_name(config.model.name)
+    overrides.anchor_paths(config)
+    overrides.anchor_paths(recipe)
+    workdir = args.workdir or overrides.default_workdir(config, recipe)
+    _check_hosts(args)
 
     from cifar_jax import parallel
-    from cifar_jax.training import run as api
+    from cifar_jax.training.run import train
 
     if args.distributed or args.coordinator:
+        # A host that is waiting for the others runs no Python, and so no handler of ours.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
         parallel.connect(args.coordinator, args.num_processes, args.process_id)
-    summary = api.train(config, workdir, overwrite=args.overwrite).summary
+    try:
+        summary = train(config, workdir, overwrite=args.overwrite).summary
+    except Interrupted as stop:
+        if not args.overwrite:
+            raise
+        words = [*sys.orig_argv[: -len(sys.argv)], sys.argv[0], *args.words]
+        command = shlex.join(word for word in words if word != "--overwrite")
+        advice = f"To resume, leave out --overwrite:\n{command}"
+        raise Interrupted(stop.signal_number, advice) from None
     if parallel.host_index() == 0:
         print_scores({"run": workdir, **summary})
+
+
+def _check_hosts(args: argparse.Namespace) -> None:
+    given = [value is not None for value in (args.coordinator, args.num_processes, args.process_id)]
+    if any(given) and not all(given):
+        raise UserError(
+            "--coordinator, --num-processes and --process-id go together. Give all three, or "
+            "--distributed alone to let JAX detect them."
+        )
+    if all(given) and not 0 <= args.process_id < args.num_processes:
+        raise UserError(f"--process-id must be from 0 to {args.num_processes - 1}.")
