@@ -30,8 +30,8 @@ def input_rows(net: Net, augment: Mapping[str, Any], train: Split) -> dict[str, 
     index = generator.choice(len(train), min(INPUT_COLUMNS, len(train)), replace=False)
     pixels = train.take(index)
     # A run folder is data, so the user's own augmentation that it names is not imported.
-    augmentation = Augmentation(**{key: augment[key] for key in augment if key != "custom"})
-    views = view_set(augmentation.views, image_size=net.image_size, crop=augmentation.crop)
+    augmentation = Augmentation(**augment)
+    views = view_set(augment.views, image_size=net.image_size, crop=augment.crop)
 
     @jax.jit
     def as_in_training(epoch: int, view: jax.Array, images: jax.Array) -> tuple[jax.Array, ...]:

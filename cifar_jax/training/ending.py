@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 Summarise = Callable[[Run], tuple[dict[str, Any], Evaluation | None]]
 
 
-def end_run(job: Job, plan: Plan, progress: Progress) -> Run:
+def end_run(job: Job, plan: Plan, progress: Progress, arrays: Any) -> Run:
     best = best_epoch(progress.scored, plan.config.train.select) if progress.scored else {}
     facts = {
         "best_epoch": best.get("epoch"),
@@ -38,7 +38,7 @@ def end_run(job: Job, plan: Plan, progress: Progress) -> Run:
     def summarise(run: Run) -> tuple[dict[str, Any], Evaluation | None]:
         return summaries.of_run(run, val=plan.data.val, test=plan.data.test, facts=facts)
 
-    return _end(job, summarise, is_summarised=bool(job.folder.summary()))
+    return _end(job, arrays, summarise, is_summarised=bool(job.folder.summary()))
 
 
 def end_group(job: Job, arrays: Any) -> Run:
@@ -47,10 +47,12 @@ def end_group(job: Job, arrays: Any) -> Run:
     def summarise(run: Run) -> tuple[dict[str, Any], Evaluation | None]:
         return summaries.of_group(job.config, list(members), run, arrays)
 
-    return _end(job, summarise, is_summarised=job.folder.summary().get("members") == members)
+    return _end(
+        job, arrays, summarise, is_summarised=job.folder.summary().get("members") == members
+    )
 
 
-def _end(job: Job, summarise: Summarise, *, is_summarised: bool) -> Run:
+def _end(job: Job, arrays: Any, summarise: Summarise, *, is_summarised: bool) -> Run:
     config, folder = job.config, job.folder
     parallel.sum_over_hosts(0)  # the first host has finished saving
     run = load(folder.path, model=models.named_code(config.model), devices=config.devices)
@@ -64,7 +66,9 @@ def _end(job: Job, summarise: Summarise, *, is_summarised: bool) -> Run:
         if config.log.report and not (folder.path / "report.html").exists():
             from cifar_jax.reports.page import write_report
 
-            page = write_report(scored.recalibrated(), full=False, evaluation=evaluation)
+            page = write_report(
+                scored.recalibrated(), full=False, evaluation=evaluation, data=arrays
+            )
             logger.info("Report: %s", page)
 
     parallel.on_first_host(conclude)

@@ -86,7 +86,8 @@ def _run(job: Job, checked: Checked, overwrite: bool) -> Run:
             return ending.end_group(job, checked.arrays)
         plan = checked.plans[job]
         announce(plan, job.folder)
-        return ending.end_run(job, plan, train_run(plan, job.folder, checked.callbacks))
+        progress = train_run(plan, job.folder, checked.callbacks)
+        return ending.end_run(job, plan, progress, checked.arrays)
 
 
 @contextlib.contextmanager
