@@ -1,7 +1,7 @@
 """Drop-in Flax layers that are fast on CPUs too. Their fields and variables are Flax's own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,19 +11,22 @@ from flax.linen.linear import canonicalize_padding
 from jax import lax
 
 from cifar_jax.models.dropout import Dropout
-from cifar_jax.models.normalization import BatchNorm, batch_statistics
+from cifar_jax.models.normalization import Activation, BatchNorm, batch_statistics
 from cifar_jax.models.prepared import multiply
 from cifar_jax.ops.backend import plain_xla
+from cifar_jax.ops.channelwise import channelwise
 from cifar_jax.ops.conv import Convolution, Depthwise, Product
 from cifar_jax.ops.pooling import max_pool
 from cifar_jax.ops.tiles import Axis
 
 __all__ = [
+    "Activation",
     "BatchNorm",
     "Conv",
     "Dense",
     "Dropout",
     "batch_statistics",
+    "channelwise",
     "convolve",
     "max_pool",
     "plain_xla",
@@ -63,19 +66,29 @@ def _is_tiny(function: Convolution, kernel: jax.Array) -> bool:
 
 
 class Conv(nn.Conv):
-    """`nn.Conv`, with kernels for CPUs when it is 2-D, undilated, and ungrouped or depthwise."""
+    """`nn.Conv`, with kernels for CPUs when it is 2-D, undilated, and ungrouped or depthwise.
+
+    Attributes:
+        pool: a max pool of the result. It commutes with the bias, so it goes first, leaving less
+            to do.
+        activation: comes last, in one pass with the bias.
+    """
+
+    pool: Callable[[jax.Array], jax.Array] | None = None
+    activation: Activation | None = None
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         if not self._is_usual(inputs):
-            return super().__call__(inputs)
+            y = super().__call__(inputs)
+            return _finish(self, self.pool(y) if self.pool else y, None)
         channels = inputs.shape[-1] // self.feature_group_count
         x, kernel, bias = _operands(self, inputs, (*self.kernel_size, channels, self.features))  # type: ignore[misc]
         strides = np.broadcast_to(self.strides or 1, 2).tolist()
         function = _convolution(x, kernel, strides, canonicalize_padding(self.padding, 2))
         tiny = _is_tiny(function, kernel)
         y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
-        return y if bias is None else (y + bias).astype(y.dtype)
+        return _finish(self, self.pool(y) if self.pool else y, bias)
 
     @nn.nowrap
     def _is_usual(self, inputs: jax.Array) -> bool:
@@ -91,17 +104,26 @@ class Conv(nn.Conv):
 
 
 class Dense(nn.Dense):
-    """`nn.Dense`, which on CPUs keeps bfloat16's speed in its gradients."""
+    """`nn.Dense`, with kernels for CPUs. Its `activation` shares a pass with the bias."""
+
+    activation: Activation | None = None
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         if not (self.precision is self.dot_general is None):
-            return super().__call__(inputs)
+            return _finish(self, super().__call__(inputs), None)
         x, kernel, bias = _operands(self, inputs, (inputs.shape[-1], self.features))
         function = Product(*kernel.shape)
         tiny = math.prod(x.shape[1:-1]) * kernel.size < TINY // 8
         y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
-        return y if bias is None else (y + bias).astype(y.dtype)
+        return _finish(self, y, bias)
+
+
+def _finish(layer: Conv | Dense, y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    activation = layer.activation
+    if bias is None:
+        return channelwise(activation, y) if activation else y
+    return channelwise(lambda y, bias: activation(y + bias) if activation else y + bias, y, bias)
 
 
 def _operands(layer: Conv | Dense, x: jax.Array, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:

@@ -13,6 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from cifar_jax.errors import UserError
+from cifar_jax.ops.channelwise import channelwise, with_sums
+
+Activation = Callable[[jax.Array], jax.Array]  # of each element by itself, with no parameters
 
 
 class _Settings(NamedTuple):
@@ -30,7 +33,10 @@ def is_calibrating() -> bool:
 
 
 class BatchNorm(nn.BatchNorm):
-    """`nn.BatchNorm`, with the same fields and variables, that obeys `batch_statistics`."""
+    """`nn.BatchNorm`, with the same fields and variables, that obeys `batch_statistics`.
+
+    In the same pass over its input it can add a `shortcut` and then apply an `activation`.
+    """
 
     @nn.compact
     def __call__(
@@ -39,8 +45,10 @@ class BatchNorm(nn.BatchNorm):
         use_running_average: bool | None = None,
         *,
         mask: jax.Array | None = None,
+        shortcut: jax.Array | None = None,
+        activation: Activation | None = None,
     ) -> jax.Array:
-        return _batch_norm(self, x, use_running_average, mask=mask)
+        return _batch_norm(self, x, use_running_average, mask, shortcut, activation)
 
 
 @contextlib.contextmanager
@@ -79,8 +87,9 @@ def _batch_norm(
     layer: nn.BatchNorm,
     x: jax.Array,
     use_running_average: bool | None = None,
-    *,
     mask: jax.Array | None = None,
+    shortcut: jax.Array | None = None,
+    activation: Activation | None = None,
 ) -> jax.Array:
     """The body of `layer.__call__`: declares Flax's variables and normalizes `x`."""
     settings = _settings.get() or _Settings()
@@ -90,18 +99,17 @@ def _batch_norm(
     running_mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
     running_var = layer.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
     dtype = layer.dtype or jnp.result_type(x, layer.param_dtype)
-    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
     running = nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
     if running or settings.frozen:
         mean, var = running_mean.value, running_var.value
     elif layer.is_initializing():
-        mean, var = _moments(x, reduced, mask)
+        x, mean, var = _moments(x, reduced, mask)
     else:
         if settings.rows is not None:
             rows = _row_mask(layer, settings.rows, x)
             mask = rows if mask is None else jnp.logical_and(rows, mask)
-        mean, var = _moments(x, reduced, mask, layer.axis_name, layer.axis_index_groups)
+        x, mean, var = _moments(x, reduced, mask, layer.axis_name, layer.axis_index_groups)
         keep = layer.momentum if settings.momentum is None else settings.momentum
         running_mean.value = keep * running_mean.value + (1 - keep) * mean
         running_var.value = keep * running_var.value + (1 - keep) * var
@@ -112,8 +120,15 @@ def _batch_norm(
     shift = -mean * gain
     if layer.use_bias:
         shift += layer.param("bias", layer.bias_init, shape, layer.param_dtype)
+    if kept != [x.ndim - 1]:
+        gain, shift = jnp.expand_dims(gain, reduced), jnp.expand_dims(shift, reduced)
+
     # In this form the gradient takes two sums over `x`, and `x - mean` is never stored.
-    return (x * jnp.expand_dims(gain, reduced) + jnp.expand_dims(shift, reduced)).astype(dtype)
+    def normalize(x: jax.Array, gain: jax.Array, shift: jax.Array, *added: jax.Array) -> jax.Array:
+        y = sum(added, x * gain + shift)
+        return activation(y) if activation else y
+
+    return channelwise(normalize, x, gain, shift, *jax.tree.leaves(shortcut), dtype=dtype)
 
 
 def _row_mask(layer: nn.BatchNorm, rows: jax.Array, x: jax.Array) -> jax.Array:
@@ -132,16 +147,25 @@ def _moments(
     mask: jax.Array | None,
     axis_name: str | None = None,
     groups: Any = None,
-) -> tuple[jax.Array, jax.Array]:
-    """Mean and variance over `axes` and over the devices, of the elements where `mask` holds."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`x`, and its mean and variance over `axes` and the devices, where `mask` holds."""
+    if mask is None and axes == tuple(range(x.ndim - 1)):
+        x, total, squares = with_sums(x)
+        sums = jnp.stack([jnp.full_like(total, math.prod(x.shape[:-1])), total, squares])
+    else:
+        sums = _masked_sums(x.astype(jnp.promote_types(x.dtype, jnp.float32)), axes, mask)
+    if axis_name is not None:
+        # Sums, not means: the devices may hold different numbers of real rows.
+        sums = lax.psum(sums, axis_name, axis_index_groups=groups)
+    mean, mean_square = sums[1:] / jnp.maximum(sums[0], 1)
+    return x, mean, jnp.maximum(mean_square - jnp.square(mean), 0)
+
+
+def _masked_sums(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:
+    """The count, the sum and the sum of squares, stacked."""
     mask = lax.broadcast_to_rank(jnp.asarray(True if mask is None else mask, bool), x.ndim)
     # The axes along which the mask is constant are summed first, which leaves little to mask.
     whole = tuple(axis for axis in axes if mask.shape[axis] == 1)
     total, squares = (part.sum(whole, keepdims=True) for part in (x, jnp.square(x)))
     count = jnp.ones_like(total) * math.prod(x.shape[axis] for axis in whole)
-    sums = jnp.stack([jnp.where(mask, part, 0).sum(axes) for part in (count, total, squares)])
-    if axis_name is not None:
-        # Sums, not means: the devices may hold different numbers of real rows.
-        sums = lax.psum(sums, axis_name, axis_index_groups=groups)
-    mean, mean_square = sums[1:] / jnp.maximum(sums[0], 1)
-    return mean, jnp.maximum(mean_square - jnp.square(mean), 0)
+    return jnp.stack([jnp.where(mask, part, 0).sum(axes) for part in (count, total, squares)])

@@ -60,7 +60,7 @@ def share(items: int, item_bytes: int) -> int:
     return min(items, max(-(-TASK_BYTES // item_bytes), items // (16 * cores())))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _register(kernel: Kernel, operand_types: tuple[Any, ...]) -> str:
     """The name holds a hash of the code, so XLA's cache of programs can never mistake a kernel."""
     module = handler.kernel_module(kernel.code(operand_types), kernel.tasks())
