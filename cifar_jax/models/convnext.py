@@ -46,7 +46,7 @@ class ConvNeXtBlock(nn.Module):
         shared: dict[str, Any] = {"kernel_init": small_normal, "dtype": self.dtype}
         y = Conv(features, (7, 7), feature_group_count=features, name="depthwise", **shared)(x)
         y = nn.LayerNorm(dtype=self.dtype, name="norm")(y)
-        y = gelu(Dense(4 * features, name="expand", **shared)(y))
+        y = Dense(4 * features, activation=gelu, name="expand", **shared)(y)
         if self.response_norm:
             y = ResponseNorm(name="response_norm")(y)
         y = Dense(features, name="contract", **shared)(y)

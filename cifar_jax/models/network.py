@@ -9,7 +9,7 @@ from flax import linen as nn
 from jax.nn.initializers import Initializer, variance_scaling
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import BatchNorm, Dense, Dropout
+from cifar_jax.models.layers import Activation, BatchNorm, Dense, Dropout
 
 # Flax's own He normal is truncated; these are not, like the papers'.
 he_normal = variance_scaling(2.0, "fan_in", "normal")
@@ -116,6 +116,7 @@ class Network(nn.Module):
         momentum: float = 0.9,
         epsilon: float = 1e-5,
         name: str | None = None,
+        activation: Activation | None = None,
     ) -> jax.Array:
         """A new BatchNorm layer, applied. The defaults are PyTorch's."""
         return BatchNorm(
@@ -125,7 +126,7 @@ class Network(nn.Module):
             dtype=self.dtype,
             axis_name=self.axis_name,
             name=name,
-        )(x)
+        )(x, activation=activation)
 
 
 class ScalableNetwork(Network):

@@ -24,15 +24,15 @@ class NetworkInNetwork(ScalableNetwork):
         self.require_size(images, 5)
 
         def conv(x: jax.Array, features: int, *, kernel: int, padding: int = 0) -> jax.Array:
-            x = Conv(
+            return Conv(
                 self.scaled(features),
                 (kernel, kernel),
                 padding=padding,
                 kernel_init=torch_uniform,
                 bias_init=torch_bias(kernel * kernel * x.shape[-1]),
                 dtype=self.dtype,
+                activation=nn.relu,
             )(x)
-            return nn.relu(x)
 
         x = conv(images, 128, kernel=5, padding=3)
         x = conv(x, 96, kernel=1)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from jax.nn.initializers import Initializer, glorot_uniform, he_uniform
 
-from cifar_jax.models.layers import Conv, Dense, Dropout, max_pool
+from cifar_jax.models.layers import Conv, Dense, Dropout, channelwise, max_pool
 from cifar_jax.models.network import ScalableNetwork, flatten
 
 GLOROT = glorot_uniform()
@@ -24,8 +24,7 @@ class PReLU(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         slope = self.param("slope", nn.initializers.constant(0.25), x.shape[-1:], jnp.float32)
-        # In float32, or the slope's gradient would be a slow sum of rounded terms.
-        return (x * jnp.where(x >= 0, 1, slope)).astype(x.dtype)
+        return channelwise(lambda x, slope: jnp.where(x >= 0, x, x * slope), x, slope)
 
 
 class _Periscope(ScalableNetwork):

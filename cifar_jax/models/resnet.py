@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import BatchNorm, Conv, max_pool
+from cifar_jax.models.layers import Activation, BatchNorm, Conv, channelwise, max_pool
 from cifar_jax.models.network import (
     ScalableNetwork,
     he_normal_fan_out,
@@ -46,11 +46,18 @@ class Part(nn.Module):
     axis_name: str | None = None
 
     @nn.nowrap
-    def norm(self, x: jax.Array, train: bool, *, name: str | None = None) -> jax.Array:
+    def norm(
+        self,
+        x: jax.Array,
+        train: bool,
+        *,
+        name: str | None = None,
+        activation: Activation | None = None,
+    ) -> jax.Array:
         """A new BatchNorm layer with PyTorch's constants, applied."""
         return BatchNorm(
             not train, momentum=0.9, dtype=x.dtype, axis_name=self.axis_name, name=name
-        )(x)
+        )(x, activation=activation)
 
 
 class Block(Part):
@@ -82,7 +89,8 @@ class Block(Part):
                 f"{self.stride}. It must give a map of shape {wanted} with any number of channels."
             )
         shortcut = self.shortcut(x, y.shape[-1], train)
-        return nn.relu(shortcut + stochastic_depth(y, self.drop_path, train))
+        y = stochastic_depth(y, self.drop_path, train)
+        return channelwise(lambda y, shortcut: nn.relu(y + shortcut), y, shortcut)
 
     def branch(self, x: jax.Array, train: bool) -> jax.Array:
         raise UserError(f"Give the block {type(self).__name__} a method branch(self, x, train).")
@@ -103,7 +111,7 @@ class BasicBlock(Block):
 
     def branch(self, x: jax.Array, train: bool) -> jax.Array:
         x = conv(x, self.features, stride=self.stride, name="conv1")
-        x = nn.relu(self.norm(x, train, name="norm1"))
+        x = self.norm(x, train, name="norm1", activation=nn.relu)
         return self.norm(conv(x, self.features, name="conv2"), train, name="norm2")
 
 
@@ -113,9 +121,9 @@ class Bottleneck(Block):
     def branch(self, x: jax.Array, train: bool) -> jax.Array:
         inner = round(self.features * self.inner_width)
         x = conv(x, inner, kernel=1, name="conv1")
-        x = nn.relu(self.norm(x, train, name="norm1"))
+        x = self.norm(x, train, name="norm1", activation=nn.relu)
         x = conv(x, inner, stride=self.stride, groups=self.groups, name="conv2")
-        x = nn.relu(self.norm(x, train, name="norm2"))
+        x = self.norm(x, train, name="norm2", activation=nn.relu)
         return self.norm(conv(x, 4 * self.features, kernel=1, name="conv3"), train, name="norm3")
 
 
@@ -134,7 +142,7 @@ class Stem(Part):
         for number, features in enumerate(self.widths, 1):
             stride = 2 if self.large and number == 1 else 1
             x = conv(x, features, kernel=kernel, stride=stride, name=f"conv{number}")
-            x = nn.relu(self.norm(x, train, name=f"norm{number}"))
+            x = self.norm(x, train, name=f"norm{number}", activation=nn.relu)
         return max_pool(x, 3, padding=1) if self.large else x
 
 

@@ -34,17 +34,19 @@ class SmallCNN(ScalableNetwork):
         self.require_size(images, 1)
         pool = partial(max_pool, window=2, ceil=True)
 
-        def block(x: jax.Array, features: int) -> jax.Array:
+        def block(x: jax.Array, features: int, pool: Any = pool) -> jax.Array:
+            """ReLU and max pooling commute, and pooling first leaves a quarter of the work."""
             kernel = (self.kernel_size, self.kernel_size)
-            x = Conv(self.scaled(features), kernel, kernel_init=he_normal, dtype=self.dtype)(x)
-            if self.batch_norm:
-                x = self.normalise(x, train, momentum=0.99, epsilon=1e-3)  # TensorFlow's
-            return x
+            conv = partial(
+                Conv, self.scaled(features), kernel, kernel_init=he_normal, dtype=self.dtype
+            )
+            if not self.batch_norm:
+                return conv(pool=pool, activation=nn.relu)(x)
+            x = self.normalise(conv()(x), train, momentum=0.99, epsilon=1e-3)  # TensorFlow's
+            return nn.relu(pool(x) if pool else x)
 
-        # ReLU and max pooling commute, and pooling first leaves a quarter of the work.
-        x = nn.relu(pool(block(images, 32)))
-        x = nn.relu(pool(block(x, 64)))
-        x = nn.relu(x + nn.relu(block(x, 64)) if self.residual else pool(block(x, 128)))
+        x = block(block(images, 32), 64)
+        x = nn.relu(x + block(x, 64, pool=None)) if self.residual else block(x, 128)
         x = flatten(x)
         for features in (1024, 512):
             x = nn.relu(Dense(self.scaled(features), kernel_init=he_normal, dtype=self.dtype)(x))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import BatchNorm, Conv, convolve, max_pool
+from cifar_jax.models.layers import Activation, BatchNorm, Conv, channelwise, convolve, max_pool
 from cifar_jax.models.network import Network
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "relu": nn.relu}
@@ -60,16 +60,17 @@ class Sprint(Network):
                 dtype=self.dtype,
             )(x)
 
-        def norm(x: jax.Array) -> jax.Array:
+        def norm(x: jax.Array, shortcut: jax.Array | None = None, *, last: bool) -> jax.Array:
+            """BatchNorm, the shortcut if any, and the activation."""
             return BatchNorm(
                 use_running_average=not train,
                 momentum=self.momentum,
                 use_scale=False,
-                dtype=jnp.float32,  # Rounded once, after the activation, by the next convolution.
+                dtype=jnp.float32 if last else self.dtype,  # Rounded, the final maxima would tie.
                 axis_name=self.axis_name,
-            )(x)
+            )(x, shortcut=shortcut, activation=activation)
 
-        x = activation(WhiteningStem(self.dtype, self.stem_bias, name="stem")(images))
+        x = WhiteningStem(self.dtype, self.stem_bias, activation, name="stem")(images)
         for block, width in enumerate(self.widths):
             if min(x.shape[1:3]) == 1:
                 x = conv(x, width)
@@ -77,10 +78,11 @@ class Sprint(Network):
                 x = conv(max_pool(x, 2), width)
             else:
                 x = max_pool(conv(x, width, pooled=True), 2)
-            x = shortcut = activation(norm(x))
+            final = block == len(self.widths) - 1
+            x = shortcut = norm(x, last=final and self.depth == 1)
             for layer in range(2, self.depth + 1):
-                x = norm(conv(x, width))
-                x = activation(x + shortcut if layer == self.depth > 2 else x)
+                added = shortcut if layer == self.depth > 2 else None
+                x = norm(conv(x, width), added, last=final and layer == self.depth)
 
         return x.max(axis=(1, 2)) / x.shape[-1]
 
@@ -98,13 +100,17 @@ class WhiteningStem(nn.Module):
 
     dtype: DTypeLike = jnp.float32
     use_bias: bool = True
+    activation: Activation = jax.nn.identity
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Maps [N, H, W, C] to float32 [N, H - 1, W - 1, 8 C]."""
+        """Maps [N, H, W, C] to [N, H - 1, W - 1, 8 C]."""
         filters = self.variable("batch_stats", "filters", whitening_filters, x).value
-        y = convolve(x.astype(self.dtype), filters, padding="VALID").astype(jnp.float32)
-        return y + self.param("bias", nn.initializers.zeros, y.shape[-1:]) if self.use_bias else y
+        y = convolve(x.astype(self.dtype), filters, padding="VALID")
+        if not self.use_bias:
+            return channelwise(self.activation, y)
+        bias = self.param("bias", nn.initializers.zeros, y.shape[-1:])
+        return channelwise(lambda y, bias: self.activation(y + bias), y, bias)
 
 
 def whitening_filters(images: jax.Array, epsilon: float = 5e-4) -> jax.Array:

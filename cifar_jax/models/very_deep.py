@@ -41,11 +41,13 @@ class VeryDeep(ScalableNetwork):
         for stage in STAGES:
             for features in map(self.scaled, stage):
                 init = lecun_normal if x is images else near_identity
-                x = nn.relu(Conv(features, (3, 3), kernel_init=init, dtype=self.dtype)(x))
+                x = Conv(features, (3, 3), kernel_init=init, dtype=self.dtype, activation=nn.relu)(
+                    x
+                )
             x = Dropout(self.dropout / 2, deterministic=not train)(max_pool(x, 2))
         x = flatten(x)
         for features in map(self.scaled, HIDDEN):
-            x = nn.relu(Dense(features, kernel_init=lecun_normal, dtype=self.dtype)(x))
+            x = Dense(features, kernel_init=lecun_normal, dtype=self.dtype, activation=nn.relu)(x)
             x = Dropout(self.dropout, deterministic=not train)(x)
         return x
 

@@ -1,5 +1,6 @@
 """The VGG-style net of piotder/nn_project."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,15 +32,16 @@ class VGG(ScalableNetwork):
         self.require_size(images, 8)
         he_normal = nn.initializers.variance_scaling(2 / (1 + LEAK**2), "fan_in", "normal")
         orthogonal = nn.initializers.orthogonal()
+        leaky = partial(nn.leaky_relu, negative_slope=LEAK)
+        shared: dict[str, Any] = {"dtype": self.dtype, "activation": leaky}
+        conv = partial(Conv, kernel_size=(3, 3), kernel_init=he_normal, **shared)
         x = images
         for features in map(self.scaled, BLOCKS):
-            x = Conv(features, (3, 3), kernel_init=he_normal, dtype=self.dtype)(x)
-            x = nn.leaky_relu(x, LEAK)
-            x = Conv(features, (3, 3), kernel_init=he_normal, dtype=self.dtype)(x)
+            x = conv(features)(x)
             # A rising activation commutes with the pool, and after it has a quarter of the work.
-            x = nn.leaky_relu(max_pool(x, 2), LEAK)
+            x = conv(features, pool=partial(max_pool, window=2))(x)
         x = flatten(x)
         for features in map(self.scaled, HIDDEN):
             x = Dropout(self.dropout, deterministic=not train)(x)
-            x = nn.leaky_relu(Dense(features, kernel_init=orthogonal, dtype=self.dtype)(x), LEAK)
+            x = Dense(features, kernel_init=orthogonal, **shared)(x)
         return Dropout(self.dropout, deterministic=not train)(x)

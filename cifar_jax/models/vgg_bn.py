@@ -46,11 +46,11 @@ class VGGBNDrop(ScalableNetwork):
                 x = Conv(
                     self.scaled(features), (3, 3), kernel_init=he_normal_fan_out, dtype=self.dtype
                 )(x)
-                x = nn.relu(self.normalise(x, train))
+                x = self.normalise(x, train, activation=nn.relu)
             x = max_pool(x, 2, ceil=True)
         x = drop(flatten(x), 0.5)
         x = Dense(self.scaled(512), kernel_init=torch_uniform, dtype=self.dtype)(x)
-        return drop(nn.relu(self.normalise(x, train)), 0.5)
+        return drop(self.normalise(x, train, activation=nn.relu), 0.5)
 
 
 class VGG19BN(ScalableNetwork):
@@ -71,5 +71,5 @@ class VGG19BN(ScalableNetwork):
                     kernel_init=he_normal_fan_out,
                     dtype=self.dtype,
                 )(x)
-                x = nn.relu(self.normalise(x, train, epsilon=1e-3))
+                x = self.normalise(x, train, epsilon=1e-3, activation=nn.relu)
         return x.mean(axis=(1, 2))

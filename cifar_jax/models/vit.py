@@ -88,8 +88,8 @@ class TransformerBlock(nn.Module):
         y = attend(queries[:, :outputs], keys, values, self.heads)
         x = add(x[:, :outputs], dense(features, name="projection")(y), "scale1")
 
-        y = dense(self.hidden, name="expand")(norm(name="norm2")(x))
-        y = quick_gelu(y) if self.quick_gelu else gelu(y)
+        activation = quick_gelu if self.quick_gelu else gelu
+        y = dense(self.hidden, activation=activation, name="expand")(norm(name="norm2")(x))
         return add(x, dense(features, name="contract")(y), "scale2")
 
 

@@ -21,11 +21,11 @@ class WideBlock(Part):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        y = nn.relu(self.norm(x, train, name="norm1"))
+        y = self.norm(x, train, name="norm1", activation=nn.relu)
         if self.stride > 1 or x.shape[-1] != self.features:
             x = conv(y, self.features, kernel=1, stride=self.stride, name="shortcut_conv")
         y = conv(y, self.features, stride=self.stride, name="conv1")
-        y = nn.relu(self.norm(y, train, name="norm2"))
+        y = self.norm(y, train, name="norm2", activation=nn.relu)
         y = Dropout(self.dropout, deterministic=not train)(y)
         return x + conv(y, self.features, name="conv2")
 
@@ -59,4 +59,4 @@ class WideResNet(ScalableNetwork):
                     dropout=self.dropout,
                     name=f"block{stage}_{index}",
                 )(x, train)
-        return nn.relu(self.normalise(x, train, name="norm")).mean(axis=(1, 2))
+        return self.normalise(x, train, name="norm", activation=nn.relu).mean(axis=(1, 2))
