@@ -1,0 +1,211 @@
+"""Static int8 quantization, in the form of QuantizeLinear and DequantizeLinear around layers.
+
+Activations get one uint8 scale for each tensor, and weights one int8 scale for each output channel.
+The runtime turns a layer between such nodes into its integer kernel.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from cifar_jax.inference.export.onnx.folding import affine, fold_backwards
+from cifar_jax.inference.export.onnx.graph import (
+    Node,
+    Value,
+    apply,
+    elementwise,
+    ordered,
+    readers,
+)
+from cifar_jax.inference.export.onnx.ranges import Range, measure
+
+# x86 processors without VNNI add pairs of products in 16 bits, and overflow with larger weights.
+PRODUCT_LEVELS = 63
+STORAGE_LEVELS = 127
+# These only pick or clip numbers, so they give the same before rounding as after it.
+PICKING = ("MaxPool", "Relu", "Clip")
+# These have an integer kernel, which is used where all their inputs are integers already.
+INTEGER = ("Add", "Concat", "LeakyRelu")
+
+
+class Quantizer:
+    """Writes a graph, whose channels are still last, with any choice of its layers in int8.
+
+    Args:
+        output: The graph.
+        pixels: uint8 [N, S, S, 3], the images to calibrate on.
+    """
+
+    def __init__(self, output: Node, pixels: np.ndarray) -> None:
+        self.nodes, self.readers = ordered(output), readers(output)
+        self.layers = [
+            node
+            for node in self.nodes
+            if node.op in ("Conv", "Dense") and isinstance(node.inputs[1], np.ndarray)
+        ]
+        tensors = {x for layer in self.layers for x in (layer, layer.inputs[0])}
+        tensors |= self._integer_tensors(self.layers)
+        tensors |= {self._last_pick(x) for x in tensors}
+        self.ranges = measure([node for node in self.nodes if node in tensors], pixels)
+
+    def graph(self, integer: Collection[Node], stored: dict[Node, Any]) -> Node:
+        """The graph with the layers `integer` in int8.
+
+        The others compute in float32, from weights that are stored in the type that `stored`
+        gives for the layer, if it gives one: int8 or float16.
+        """
+        rounded = self._integer_tensors(integer)
+        new: dict[Node, Value] = {}
+        entries: dict[Node, Node] = {}  # float tensors, as rounded for the layers that read them
+        for node in self.nodes:
+            inputs = [new[x] if isinstance(x, Node) else x for x in node.inputs]
+            x = node.inputs[0] if node.inputs else None
+            if node in integer or (node in rounded and node.op == "MaxPool"):
+                if x not in rounded:
+                    inputs[0] = self._enter(node, new[x], entries)
+                if node in integer:
+                    inputs[1:] = self._integer_weights(node, inputs[0], x in rounded)
+            elif node in stored:
+                inputs[1:] = self._stored_weights(node, stored[node])
+            new[node] = node.reading(*inputs)
+            if node in rounded and node.op in ("Relu", "Clip"):
+                new[node] = inputs[0]  # Its input's range has clipped already.
+            elif node in rounded:
+                new[node] = _round(new[node], self.ranges[self._last_pick(node)])
+        return fold_backwards(new[self.nodes[-1]])
+
+    def noise(self, layer: Node) -> tuple[float, float]:
+        """Rounding error over signal in the layer's output: in int8, and from int8 storage."""
+        x, weights, _ = layer.inputs
+        weights = weights.reshape(*weights.shape[:2], -1)
+        given, gives = self.ranges[x], self.ranges[layer]
+
+        def from_weights(weights: np.ndarray, given: Range, levels: int) -> float:
+            spreads = _by_weight(given.spread**2, layer).sum(1) * weights.shape[2]
+            return np.mean((abs(weights).max((1, 2)) / levels) ** 2 * spreads)
+
+        storage = from_weights(weights, given, STORAGE_LEVELS)
+        if layer.op == "Dense":
+            centre, divisor = self._smoothing(x)
+            weights, given = weights * divisor[:, None], given.shifted(centre, divisor)
+        product = from_weights(weights, given, PRODUCT_LEVELS)
+        product += _scale(given)[0] ** 2 * np.square(weights).sum((1, 2)).mean()
+        if layer.op == "Conv":
+            product += _scale(self.ranges[self._last_pick(layer)])[0] ** 2
+        # Rounding to steps of 1 has a variance of 1 / 12.
+        signal = 12 * np.mean(gives.spread**2) + 1e-30
+        return float(np.sqrt(max(product, storage) / signal)), float(np.sqrt(storage / signal))
+
+    def _integer_tensors(self, integer: Collection[Node]) -> set[Node]:
+        """The tensors that are held as uint8, when these layers are integer ones."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            given = [isinstance(x, Node) and x in found for x in node.inputs]
+            if node.op == "Conv":
+                held = node in integer
+            elif node.op in ("Relu", "Clip"):
+                held = given[0] and len(self.readers[node.inputs[0]]) == 1
+            elif node.op == "MaxPool":
+                held = given[0] or all(n in integer for n in self.readers[self._last_pick(node)])
+            else:
+                held = node.op in INTEGER and all(given)
+            if held:
+                found.add(node)
+        return found
+
+    def _last_pick(self, node: Node) -> Node:
+        """The end of the chain of pools and clips that follows a tensor. All share its range."""
+        while len(self.readers[node]) == 1 and self.readers[node][0].op in PICKING:
+            (node,) = self.readers[node]
+        return node
+
+    def _smoothing(self, x: Node) -> tuple[np.ndarray, np.ndarray]:
+        """What to subtract from and divide each channel of a dense layer's input by.
+
+        A transformer has a few channels far larger than the rest, which would take up the whole
+        range. Half of that imbalance, in logarithms, is moved into the weights (SmoothQuant).
+        """
+        low, high, *_ = self.ranges[x]
+        if x.ndim == 2:  # One row for each image is too few to know each channel's range by.
+            return 0 * low, 0 * low + 1
+        centre = (low + high) / 2 if x.op == "LayerNormalization" else 0 * low
+        reach = np.maximum(high - centre, centre - low)
+        layers = [layer for layer in self.readers[x] if layer.op == "Dense"]
+        weights = np.max([abs(layer.inputs[1]).max(0) for layer in layers], axis=0)
+        reach, weights = (np.maximum(v, 1e-3 * np.median(v) + 1e-12) for v in (reach, weights))
+        return centre, np.sqrt(reach / weights)
+
+    def _enter(self, node: Node, new: Value, entries: dict[Any, Node]) -> Node:
+        """The float input of an integer node, rounded."""
+        x = node.inputs[0]
+        if x.op == "Cast" and x.inputs[0].dtype == np.uint8:  # pixels need no rounding
+            return _dequantize(new.inputs[0], np.array(1, np.float32), np.array(0, np.uint8))
+        if node.op != "Dense":
+            return _round(new, self.ranges[self._last_pick(x)])
+        if x not in entries:
+            centre, divisor = self._smoothing(x)
+            smooth = affine(new, 1 / divisor, -centre / divisor)
+            entries[x] = _round(smooth, self.ranges[x].shifted(centre, divisor))
+        return entries[x]
+
+    def _integer_weights(self, layer: Node, rounded: Node, as_given: bool) -> list[Value]:
+        x, weights, bias = layer.inputs
+        given, input_scale = self.ranges[x], rounded.inputs[1]
+        if layer.op == "Dense" and not as_given and x.op != "Cast":
+            centre, divisor = self._smoothing(x)
+            weights, bias = weights * divisor, bias + weights @ centre
+            given = given.shifted(centre, divisor)
+        least = abs(bias) / input_scale / 2**30  # so that the bias fits in int32
+        levels, scales, offset = _round_weights(layer, weights, given, PRODUCT_LEVELS, least)
+        bias_scales = scales * input_scale
+        bias_levels = np.rint((bias - offset) / bias_scales).astype(np.int32)
+        return [
+            _dequantize(levels, scales, np.zeros(len(scales), np.int8), axis=0),
+            _dequantize(bias_levels, bias_scales, np.zeros(len(scales), np.int32), axis=0),
+        ]
+
+    def _stored_weights(self, layer: Node, dtype: Any) -> list[Value]:
+        """The runtime works out a Cast once, on loading, but a DequantizeLinear at every call."""
+        x, weights, bias = layer.inputs
+        levels, scales, offset = _round_weights(layer, weights, self.ranges[x], STORAGE_LEVELS, 0)
+        scales = scales.reshape(-1, *[1] * (weights.ndim - 1))
+        if dtype == np.float16:
+            levels, offset = (weights / scales).astype(np.float16), 0
+        widened = apply("Cast", levels, dtype=np.float32, to=TensorProto.FLOAT)
+        return [elementwise("Mul", widened, scales), np.float32(bias - offset)]
+
+
+def _round_weights(
+    layer: Node, weights: np.ndarray, given: Range, levels: int, least: Any
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """int8 weights [K, ...], their scales [K], and what rounding adds to the mean output [K]."""
+    rows = weights.reshape(len(weights), -1)
+    scales = np.maximum(abs(rows).max(1) / levels, np.maximum(least, 1e-20)).astype(np.float32)
+    rounded = np.rint(rows / scales[:, None])
+    errors = (rounded * scales[:, None] - rows).reshape(*weights.shape[:2], -1).sum(2)
+    offset = (errors * _by_weight(given.mean, layer)).sum(1)
+    return rounded.astype(np.int8).reshape(weights.shape), scales, offset
+
+
+def _by_weight(values: np.ndarray, layer: Node) -> np.ndarray:
+    """Values [C] of the input's channels as [K, C / groups]: those that each filter meets."""
+    groups = layer.attributes.get("group", 1)
+    return np.repeat(values.reshape(groups, -1), layer.shape[-1] // groups, axis=0)
+
+
+def _scale(of: Range) -> tuple[np.ndarray, np.ndarray]:
+    """The step and the zero point with which uint8 covers a range, and zero exactly."""
+    low, high = min(of.low.min(), 0), max(of.high.max(), 0)
+    step = max((high - low) / 255, 1e-12)
+    return np.array(step, np.float32), np.array(round(-low / step), np.uint8)
+
+
+def _round(x: Value, of: Range) -> Node:
+    parameters = _scale(of)
+    return _dequantize(apply("QuantizeLinear", x, *parameters, dtype=np.uint8), *parameters)
+
+
+def _dequantize(levels: Value, scale: np.ndarray, zero: np.ndarray, **attributes: Any) -> Node:
+    return apply("DequantizeLinear", levels, scale, zero, dtype=np.float32, **attributes)
