@@ -88,7 +88,8 @@ def _take_padding(layer: Node) -> Node | None:
     if layer.op == "Conv":
         fits = value == 0
     else:
-        fits = value == -np.inf and (pads < layer.attributes["kernel_shape"]).all()
+        never_wins = value == -np.inf or (value == 0 and is_op(x, "Relu"))
+        fits = never_wins and (pads < layer.attributes["kernel_shape"]).all()
     if not fits or widths[:, [0, -1]].any() or widths.min() < 0:
         return None
     attributes = {**layer.attributes, "pads": pads.ravel().tolist()}

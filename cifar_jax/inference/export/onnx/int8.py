@@ -28,6 +28,7 @@ STORAGE_LEVELS = 127
 PICKING = ("MaxPool", "Relu", "Clip")
 # These have an integer kernel, which is used where all their inputs are integers already.
 INTEGER = ("Add", "Concat", "LeakyRelu")
+FUSED = ("Relu", "LeakyRelu", "Sigmoid", "Tanh")
 
 
 class Quantizer:
@@ -45,8 +46,7 @@ class Quantizer:
             for node in self.nodes
             if node.op in ("Conv", "Dense") and isinstance(node.inputs[1], np.ndarray)
         ]
-        tensors = {x for layer in self.layers for x in (layer, layer.inputs[0])}
-        tensors |= self._integer_tensors(self.layers)
+        tensors = {layer.inputs[0] for layer in self.layers} | self._integer_tensors(self.layers)
         tensors |= {self._last_pick(x) for x in tensors}
         self.ranges = measure([node for node in self.nodes if node in tensors], pixels)
 
@@ -76,28 +76,6 @@ class Quantizer:
                 new[node] = _round(new[node], self.ranges[self._last_pick(node)])
         return fold_backwards(new[self.nodes[-1]])
 
-    def noise(self, layer: Node) -> tuple[float, float]:
-        """Rounding error over signal in the layer's output: in int8, and from int8 storage."""
-        x, weights, _ = layer.inputs
-        weights = weights.reshape(*weights.shape[:2], -1)
-        given, gives = self.ranges[x], self.ranges[layer]
-
-        def from_weights(weights: np.ndarray, given: Range, levels: int) -> float:
-            spreads = _by_weight(given.spread**2, layer).sum(1) * weights.shape[2]
-            return np.mean((abs(weights).max((1, 2)) / levels) ** 2 * spreads)
-
-        storage = from_weights(weights, given, STORAGE_LEVELS)
-        if layer.op == "Dense":
-            centre, divisor = self._smoothing(x)
-            weights, given = weights * divisor[:, None], given.shifted(centre, divisor)
-        product = from_weights(weights, given, PRODUCT_LEVELS)
-        product += _scale(given)[0] ** 2 * np.square(weights).sum((1, 2)).mean()
-        if layer.op == "Conv":
-            product += _scale(self.ranges[self._last_pick(layer)])[0] ** 2
-        # Rounding to steps of 1 has a variance of 1 / 12.
-        signal = 12 * np.mean(gives.spread**2) + 1e-30
-        return float(np.sqrt(max(product, storage) / signal)), float(np.sqrt(storage / signal))
-
     def _integer_tensors(self, integer: Collection[Node]) -> set[Node]:
         """The tensors that are held as uint8, when these layers are integer ones."""
         found: set[Node] = set()
@@ -105,6 +83,10 @@ class Quantizer:
             given = [isinstance(x, Node) and x in found for x in node.inputs]
             if node.op == "Conv":
                 held = node in integer
+            elif node.op == "Dense":
+                # Without rounding, the runtime would fuse it and its activation in float.
+                fused = node.ndim == 2 and any(n.op in FUSED for n in self.readers[node])
+                held = node in integer and fused
             elif node.op in ("Relu", "Clip"):
                 held = given[0] and len(self.readers[node.inputs[0]]) == 1
             elif node.op == "MaxPool":
@@ -127,7 +109,7 @@ class Quantizer:
         A transformer has a few channels far larger than the rest, which would take up the whole
         range. Half of that imbalance, in logarithms, is moved into the weights (SmoothQuant).
         """
-        low, high, *_ = self.ranges[x]
+        low, high, _ = self.ranges[x]
         if x.ndim == 2:  # One row for each image is too few to know each channel's range by.
             return 0 * low, 0 * low + 1
         centre = (low + high) / 2 if x.op == "LayerNormalization" else 0 * low
@@ -183,16 +165,24 @@ def _round_weights(
     """int8 weights [K, ...], their scales [K], and what rounding adds to the mean output [K]."""
     rows = weights.reshape(len(weights), -1)
     scales = np.maximum(abs(rows).max(1) / levels, np.maximum(least, 1e-20)).astype(np.float32)
-    rounded = np.rint(rows / scales[:, None])
-    errors = (rounded * scales[:, None] - rows).reshape(*weights.shape[:2], -1).sum(2)
-    offset = (errors * _by_weight(given.mean, layer)).sum(1)
+    exact = (rows / scales[:, None]).reshape(*weights.shape[:2], -1)
+    rounded = _round_keeping_sums(exact).clip(-levels, levels)
+    groups = layer.attributes.get("group", 1)
+    means = np.repeat(given.mean.reshape(groups, -1), len(weights) // groups, axis=0)
+    offset = ((rounded - exact).sum(2) * means).sum(1) * scales
     return rounded.astype(np.int8).reshape(weights.shape), scales, offset
 
 
-def _by_weight(values: np.ndarray, layer: Node) -> np.ndarray:
-    """Values [C] of the input's channels as [K, C / groups]: those that each filter meets."""
-    groups = layer.attributes.get("group", 1)
-    return np.repeat(values.reshape(groups, -1), layer.shape[-1] // groups, axis=0)
+def _round_keeping_sums(windows: np.ndarray) -> np.ndarray:
+    """Rounds [..., taps] so that each window's sum is rounded well too (as SQuant does).
+
+    Neighbouring pixels are alike, so the errors of a window's taps add up unless they cancel.
+    """
+    if windows.shape[-1] == 1:
+        return np.rint(windows)
+    below = np.floor(windows)
+    ranks = (below - windows).argsort(-1).argsort(-1)  # 0 for the tap that is nearest to going up
+    return below + (ranks < np.rint((windows - below).sum(-1, keepdims=True)))
 
 
 def _scale(of: Range) -> tuple[np.ndarray, np.ndarray]:

@@ -18,11 +18,10 @@ class Range(NamedTuple):
     low: np.ndarray
     high: np.ndarray
     mean: np.ndarray
-    spread: np.ndarray  # the mean distance from the mean, which a few outliers hardly move
 
     def shifted(self, centre: np.ndarray, divisor: np.ndarray) -> "Range":
         """The range of `(x - centre) / divisor`."""
-        return Range(*((x - centre) / divisor for x in self[:3]), self.spread / divisor)
+        return Range(*((x - centre) / divisor for x in self))
 
 
 def measure(tensors: Sequence[Node], pixels: np.ndarray) -> dict[Node, Range]:
@@ -30,20 +29,18 @@ def measure(tensors: Sequence[Node], pixels: np.ndarray) -> dict[Node, Range]:
     together = channels_first(Node("Outputs", list(tensors), (), np.dtype(np.float32)))
     outputs = {f"tensor_{number}": node for number, node in enumerate(together.inputs)}
     session = start_session(to_model(outputs).SerializeToString())
-    batch = max(2, NUMBERS_AT_ONCE // sum(map(size_of_one, tensors)))
+    batch = max(1, NUMBERS_AT_ONCE // sum(map(size_of_one, tensors)))
     parts = [
         [_range(array) for array in session.run(None, {"pixels": images})]
         for images in np.array_split(pixels, max(1, len(pixels) // batch))
     ]
     ranges = {}
     for tensor, batches in zip(tensors, zip(*parts, strict=True), strict=True):
-        low, high, mean, spread = np.swapaxes(batches, 0, 1)
-        ranges[tensor] = Range(low.min(0), high.max(0), mean.mean(0), spread.mean(0))
+        low, high, mean = np.swapaxes(batches, 0, 1)
+        ranges[tensor] = Range(low.min(0), high.max(0), mean.mean(0))
     return ranges
 
 
 def _range(array: np.ndarray) -> Range:
     rows = array.reshape(-1, array.shape[-1])
-    sample = rows[:: (len(rows) // 2048) | 1]
-    mean = sample.mean(0)
-    return Range(rows.min(0), rows.max(0), mean, abs(sample - mean).mean(0))
+    return Range(rows.min(0), rows.max(0), rows.mean(0))
