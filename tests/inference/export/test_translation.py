@@ -183,7 +183,9 @@ def test_one_operator_however_it_is_spelt(function, operator):
 
 
 def test_attention_keeps_its_softmax_and_its_layers():
-    attention = Compact(lambda x: nn.MultiHeadAttention(2)(nn.LayerNorm()(x.reshape(len(x), 30, 8))))
+    attention = Compact(
+        lambda x: nn.MultiHeadAttention(2)(nn.LayerNorm()(x.reshape(len(x), 30, 8)))
+    )
     found = operators(with_random_weights(attention))
     assert (found["Gemm"], found["MatMul"], found["Softmax"]) == (4, 2, 1)
 
@@ -199,12 +201,19 @@ FAMILIES = {
     "periscope_gooey": (117, {"width": 0.25}),
     "resnet18": (12, {"width": 0.125}),
     "wrn_28_10": (8, {"depth": 10, "width": 0.1}),
+    "resnet50": (32, {"width": 0.125, "depths": (1, 1, 1, 1)}),
     "sprint": (16, {"widths": (8, 16, 16), "depth": 3}),
 }
 
 
+CHANNELS_LAST = {  # Their LayerNorms and dense layers need transposes, as they do in PyTorch.
+    "convnext": (16, {"depths": (1, 1), "widths": (8, 16)}),
+    "vit": (14, {"depth": 2, "token_size": 12, "hidden": 16, "layer_scale": True, "registers": 1}),
+}
+
+
 def family(name):
-    size, options = FAMILIES[name]
+    size, options = (FAMILIES | CHANNELS_LAST)[name]
     model = create_model(name, num_classes=10, **options)
     return with_random_weights(model, (size, size, 3), train=False), (size, size, 3)
 
@@ -215,7 +224,14 @@ def test_every_family_is_layers_with_nothing_between(name):
     assert found["Transpose"] <= 2  # at the input, and before flattening
     assert not {"Where", "Sub", "Div", "Sqrt", "Pad", "Expand"} & set(found)
     if name in ("vgg_bn_drop", "resnet18", "wrn_28_10"):
-        assert found["Mul"] == 0
+        assert found["Mul"] == 0  # All their BatchNorms are in convolutions.
+
+
+@pytest.mark.parametrize(("name", "softmaxes"), [("convnext", 0), ("vit", 2)])
+def test_backbones_keep_their_norms_and_activations_whole(name, softmaxes):
+    found = operators(*family(name))
+    assert (found["LayerNormalization"], found["Gelu"], found["Softmax"]) == (5, 2, softmaxes)
+    assert not {"Sub", "Div", "Sqrt", "Erf", "Exp"} & set(found)
 
 
 def runtime_operators(graph, folder):
@@ -237,8 +253,10 @@ def relative_error(quantized, graph, pixels):
     return np.linalg.norm(logits(quantized, pixels) - expected) / np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", ["vgg", "periscope_cslim", "resnet18", "wrn_28_10", "sprint"])
-def test_int8_runs_every_convolution_on_integers(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["vgg", "periscope_cslim", "resnet50", "wrn_28_10", "sprint", *CHANNELS_LAST]
+)
+def test_int8_runs_every_layer_on_integers(name, tmp_path):
     net, shape = family(name)
     graph = translate(lambda x: nn.softmax(net(x / 64 - 2)), shape)
     pixels = np.random.default_rng(0).integers(256, size=(48, *shape), dtype=np.uint8)
@@ -246,7 +264,7 @@ def test_int8_runs_every_convolution_on_integers(name, tmp_path):
     assert quantized.integer_layers == quantized.layers - 1  # all but the head
     assert 0 < relative_error(quantized.graph, graph, pixels[40:]) < 0.15
     found = runtime_operators(quantized.graph, tmp_path)
-    assert found["QLinearConv"]
+    assert found["QLinearConv"] + found["QGemm"] == quantized.integer_layers
     assert not {"Conv", "FusedConv", "PRelu"} & set(found)
 
 
