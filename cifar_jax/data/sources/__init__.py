@@ -80,7 +80,7 @@ def _folder(path: Path, columns: Columns) -> Source | None:
     try:
         if found := label_tables.recognise(listing, columns):
             return found
-        found = folders.recognise(listing)
+        found = folders.recognise(listing, outer=columns.label == tables.FOLDER)
     except UserError:
         _refuse_packed_images(path)
         raise
@@ -96,12 +96,8 @@ def _table(file: Path, columns: Columns) -> Source | None:
         return None
     if found := parquet.recognise(file, [file], columns):
         return found
-    listing = list_files(file.parent)
-    if not listing.images and names.holds_tables(file.parent.name):
-        listing = list_files(file.parent.parent)
     try:
-        given = file.relative_to(listing.root).as_posix()
-        return label_tables.recognise(without_masks(listing), columns, given)
+        return label_tables.recognise_file(file, columns)
     except UserError:
         _refuse_packed_images(file.parent)
         raise

@@ -47,7 +47,8 @@ def image_column(table: Table, index: ImageIndex, columns: Columns) -> int | Non
         numbers = all(map(str.isdigit, cells))  # Labels and counts match numbered files by chance.
         if 4 * len(set(cells) if numbers else cells) >= len(rows):
             by_heading = bool(IMAGE_HEADING.match(heading)), bool(ID_HEADING.fullmatch(heading))
-            ranks[column] = is_image(cells[0]), not numbers, *by_heading, len(set(cells))
+            is_named = heading not in ("", "unnamed0")  # A data frame writes its index so.
+            ranks[column] = is_image(cells[0]), not numbers, *by_heading, is_named, len(set(cells))
     best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
     if any(_files(table, index, column) != _files(table, index, best[0]) for column in best[1:]):
         raise ambiguous(table.path, "image", [table.header[column] for column in best])

@@ -11,6 +11,7 @@ from cifar_jax.data.cache import Source
 from cifar_jax.data.listing import Listing
 from cifar_jax.data.sources import names
 from cifar_jax.data.sources.labels import Labelled, source_of
+from cifar_jax.data.sources.tables import FOLDER
 from cifar_jax.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -28,20 +29,21 @@ class _Folder:
     inside: dict[str, "_Folder"] = dataclasses.field(default_factory=dict)
 
 
-def recognise(listing: Listing) -> Source | None:
+def recognise(listing: Listing, *, outer: bool) -> Source | None:
+    """`outer` if the user has said that the classes are the outermost folders."""
     if not listing.images:
         return None
     listing.note_others()
-    images = labelled(listing)
+    images = labelled(listing, outer=outer)
     if not images:
         raise UserError(
             f"The images in {listing.root} have no labels. Put each class's images in a folder of "
-            "its own, or put a table beside them with the columns image and label."
+            "its own, or put a CSV table beside them with the columns image and label."
         )
     return source_of(listing.root, images)
 
 
-def labelled(listing: Listing) -> list[Labelled]:
+def labelled(listing: Listing, *, outer: bool = False) -> list[Labelled]:
     """The images that lie in class folders. None do if the training images do not."""
     root = _tree(listing)
     while len(root.inside) == 1 and not root.loose:  # As unpacking an archive leaves it.
@@ -49,7 +51,7 @@ def labelled(listing: Listing) -> list[Labelled]:
         if not only.inside or names.is_split(name):
             break
         root = only
-    splits = {split: _classes(folder) for split, folder in _splits(root).items()}
+    splits = {split: _classes(folder, outer) for split, folder in _splits(root).items()}
     if not splits.get("train", True):
         return []
     start = len(str(root.path)) + 1
@@ -131,19 +133,21 @@ def _refuse_split_or_class(root: _Folder, name: str, other: str) -> None:
     )
 
 
-def _classes(folder: _Folder) -> dict[str, list[str]]:
+def _classes(folder: _Folder, outer: bool) -> dict[str, list[str]]:
     inside = {}
     for name, inner in folder.inside.items():
         if names.is_unlabelled(name):
             _note_unused(inner, "class")
         else:
             inside[name] = inner
-    if all(map(names.is_storage, inside)) and not any(inner.inside for inner in inside.values()):
+    is_flat = not any(inner.inside for inner in inside.values())
+    if is_flat and not outer and all(map(names.is_storage, inside)):
         return {}
     if folder.loose:
         _note_unused(folder, "class", folder.loose)
     _refuse_splits_inside_classes(inside)
-    _refuse_versions(folder, inside)
+    if not outer:
+        _refuse_versions(folder, inside)
     classes: dict[str, list[str]] = {}
     for name, inner in inside.items():  # macOS and Linux spell an accented letter differently.
         classes.setdefault(unicodedata.normalize("NFC", name), []).extend(inner.images)
@@ -180,7 +184,7 @@ def _refuse_versions(parent: _Folder, classes: dict[str, _Folder]) -> None:
         raise UserError(
             f"In {parent.path}, the classes could be {_some(list(classes))}, or the folders inside "
             f"them: {_some(sorted(below[sets[0]]))}. For the inner ones, give one of these paths: "
-            f"{paths}. For the outer ones, move the images up out of the inner folders."
+            f"{paths}. For the outer ones, add --config.data.label_column={FOLDER}."
         )
 
 

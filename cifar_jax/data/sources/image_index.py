@@ -1,5 +1,6 @@
 """Find the image file that a table's cell names."""
 
+import functools
 import re
 import unicodedata
 import urllib.parse
@@ -22,12 +23,17 @@ class ImageIndex:
 
     def __init__(self, images: Iterable[str]) -> None:
         self._by_id: dict[str, list[str]] = {}
-        self._by_folder: dict[tuple[str, str], list[str]] = {}
         for image in images:
             self._by_id.setdefault(image_id(image), []).append(image)
+
+    @functools.cached_property
+    def _by_folder(self) -> dict[str, dict[str, list[str]]]:
+        """The same, by the name of the folder that holds each image."""
+        by_folder: dict[str, dict[str, list[str]]] = {}
         for key, namesakes in self._by_id.items():
-            for image in namesakes if len(namesakes) > 1 else ():
-                self._by_folder.setdefault((_parts(image)[-2], key), []).append(image)
+            for image in namesakes:
+                by_folder.setdefault(_parts(image)[-2], {}).setdefault(key, []).append(image)
+        return by_folder
 
     def __contains__(self, cell: str) -> bool:
         return bool(self._lookup(cell)[1])
@@ -35,8 +41,12 @@ class ImageIndex:
     def find(self, cell: str, home: str, split: str | None) -> list[str]:
         """The images that fit `cell` best, for a table of `split` in the folder `home`."""
         cell, found = self._lookup(cell)
-        if len(found) > 1 and len(wanted := _parts(cell)) > 2:
-            found = self._by_folder.get((wanted[-2], image_id(cell)), found)
+        if "/" in cell and (folder := _parts(cell)[-2]) and folder in self._by_folder:
+            # A path through a folder that we have must not lead to a namesake in another split.
+            elsewhere = [image for image in found if not names.split_of(folder_of(image))]
+            found = self._by_folder[folder].get(
+                image_id(cell), elsewhere if len(found) == 1 else []
+            )
         if split == "train" and "/" not in cell:  # test/7.png never stands in for train/7.png.
             found = [image for image in found if names.split_of(folder_of(image)) != "test"]
         if len(found) < 2:

@@ -4,16 +4,18 @@ import collections
 import contextlib
 import dataclasses
 import logging
+import os
 import re
 from pathlib import Path
 
 from cifar_jax.data.cache import Source
-from cifar_jax.data.listing import Listing, stem
+from cifar_jax.data.listing import Listing, is_image, list_files, natural_key, stem
 from cifar_jax.data.sources import columns as choose
 from cifar_jax.data.sources import names, tables
 from cifar_jax.data.sources.columns import Labels
 from cifar_jax.data.sources.image_index import ImageIndex, folder_of
 from cifar_jax.data.sources.labels import source_of
+from cifar_jax.data.sources.masks import without_masks
 from cifar_jax.data.sources.rows import labelled_images
 from cifar_jax.data.sources.sheets import Sheet, class_folders
 from cifar_jax.data.sources.tables import FOLDER, Columns
@@ -48,6 +50,22 @@ def recognise(listing: Listing, columns: Columns, given: str = "") -> Source | N
         logger.info("Taking the labels from %r in %s.", labels.heading[:60], sheet.name)
     images = labelled_images(listing, chosen, sheets, with_folders=not given)
     return source_of(listing.root / given, images, [sheet.table.path for sheet in chosen])
+
+
+def recognise_file(table: Path, columns: Columns) -> Source | None:
+    """A table as the source. Its images are where its paths lead, or in or beside its folder."""
+    folder = table.parent
+    rows = tables.read_table(table).rows
+    paths = (cell for row in rows for cell in row if cell.startswith(("/", "../")))
+    far = {
+        os.path.relpath(folder / p, folder) for p in paths if is_image(p) and (folder / p).is_file()
+    }
+    if any(path.startswith("../") for path in far):
+        return recognise(Listing(folder, sorted(far, key=natural_key), []), columns, table.name)
+    listing = list_files(folder)
+    if not listing.images and names.holds_tables(folder.name):
+        listing = list_files(folder.parent)
+    return recognise(without_masks(listing), columns, table.relative_to(listing.root).as_posix())
 
 
 def _candidates(listing: Listing, given: str) -> list[str]:
@@ -121,7 +139,11 @@ def _best(sheets: list[Sheet], known: dict[Sheet, Labels]) -> dict[Sheet, Labels
 
     for level in sorted(set(map(rank, sheets)), reverse=True):
         found = _labelled([sheet for sheet in sheets if rank(sheet) == level], known=known)
-        found = {s: its for s, its in found.items() if not _lists_classes(s, its)} or found
+        others = {sheet: its for sheet, its in found.items() if not _lists_classes(sheet, its)}
+        if others or any(
+            sheet.split is None and class_folders(sheet.listing.images) for sheet in found
+        ):
+            found = others
         # Tables in different folders, such as one for each class, add up.
         if len({folder_of(sheet.name) for sheet in found}) < len(found):
             if all(labels.heading == FOLDER and not sheet.split for sheet, labels in found.items()):
@@ -158,9 +180,9 @@ def _labelled(
 def _held_out_labels(sheet: Sheet, known: dict[Sheet, Labels]) -> Labels | None:
     """Labels like the training images'. A competition's test.csv has none, or a filler."""
     for other, labels in known.items():
-        if labels.heading == FOLDER or (
-            sheet.table.has(labels.heading) and other.table.header[0] != "1"
-        ):
+        # Tables without a header have numbers for headings, which mean little.
+        is_alike = not labels.heading.isdigit() or sheet.table.header == other.table.header
+        if labels.heading == FOLDER or (sheet.table.has(labels.heading) and is_alike):
             found = sheet.chosen(labels.heading)
             if found and sheet.split == "test" and _is_filler(found, labels):
                 logger.warning("Not using %s: every row has the same label.", sheet.table.path)

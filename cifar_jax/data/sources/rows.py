@@ -143,7 +143,13 @@ def _account_for(
         if names.split_of(folder_of(image)) != "test" or folder_of(image) in tables
     ]
     if rest:
-        named = {image for sheet in sheets for found in sheet.matches for image in found}
+        named = {
+            image
+            for sheet in sheets
+            for found in sheet.matches
+            for image in found
+            if not (sheet.is_predictions and names.split_of(folder_of(image)))
+        }
         rest = [image for image in rest if image not in named]
     if homes := {row.sheet.own_folder for row in rows.values()} - {""}:
         beside = {image.partition("/")[0] for image in rest if "/" in image}

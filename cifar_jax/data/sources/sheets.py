@@ -15,6 +15,7 @@ from cifar_jax.data.sources.image_index import ImageIndex, folder_of
 from cifar_jax.data.sources.tables import FOLDER, Columns, Table, plain
 from cifar_jax.errors import UserError
 
+_FEW_ROWS = 5
 # How the files that our own commands write begin. Their labels are a model's guesses.
 _OUR_HEADERS = (
     ["path", "label", "probability"],
@@ -37,7 +38,7 @@ class Sheet:
         """The split that the table's name, or its folder's, gives to its rows."""
         return names.split_of(folder_of(self.name)) or names.split_in(Path(self.name).stem)
 
-    @property
+    @functools.cached_property
     def own_folder(self) -> str:
         """The table's top folder, unless that is a split or a folder like `annotations`."""
         top = folder_of(self.name).partition("/")[0]
@@ -102,6 +103,8 @@ class Sheet:
         if self.columns.label:
             return self.chosen(self.columns.label)
         usual, choices = self.free_labels()
+        if self.folders and not usual:  # Numbers or titles, one for each image, are no classes.
+            choices = [c for c in choices if len(set(c.values)) < max(len(c.values), _FEW_ROWS)]
         if not choices:
             return self.folders
         if is_given or not self.folders:

@@ -160,6 +160,16 @@ LAYOUTS = {
         {"00/GT-00.csv": "File;ClassId\nx.ppm;0\ny.ppm;0", "01/GT-01.csv": "File;ClassId\nx.ppm;1"},
         {"train": list("001")},
     ),
+    "class folders with a list of their classes": (
+        "a/0.jpg a/1.jpg b/0.jpg b/1.jpg",
+        {"labels.txt": "0 a\n1 b\n"},
+        {"train": list("aabb")},
+    ),
+    "lists without headers": (
+        FLAT,
+        {"trainval.txt": "a1 7\nb2 8\n", "test.txt": "c3 8\nd4 7\n"},
+        {"train": ["7", "8"], "test": ["8", "7"]},
+    ),
     "class folders with captions": (
         FOLDERS,
         {"metadata.csv": table("file_name,text,width", "{id}.jpg,Dog {n},{half}")},
@@ -205,6 +215,16 @@ def test_layouts(tmp_path, layout):
         ("train/1.jpg test/2.jpg", {"train.csv": "id,label\n1,x\n2,y"}, "no image with the id 2"),
         (FLAT, {"a.csv": "id,label\na1,pug\nb2,Pug."}, "line 3: 'Pug.' differs from 'pug'"),
         (FLAT, {"a.csv": "id,label\na1,1\nb2,#REF!"}, "line 3: the image has no label"),
+        (
+            "train/1.jpg test/2.jpg",
+            {"labels.csv": "id,label\ntrain/1.jpg,x\ntrain/2.jpg,x"},
+            "no image with the id train/2",
+        ),
+        (
+            "train/1.jpg test/2.jpg test/3.jpg",
+            {"labels.csv": "id,label\n1,x\n2,x", "sample_submission.csv": "id,label\n2,x\n3,x"},
+            "no row for .*test/3",
+        ),
         (FOLDERS, {"pug/poses.csv": "id,pose\na1,sits\nc3,runs"}, "'pose', 'folder'"),
         (
             f"{FOLDERS} pug/5.jpg",
@@ -248,6 +268,13 @@ def test_chosen_columns_take_effect(tmp_path):
     for key in ("image_column", "label_column", "group_column"):
         with pytest.raises(UserError, match=f"data.{key} is 'bred'.*Did you mean breed"):
             load_dataset(tmp_path, 8, **{"label_column": "breed", key: "bred"})
+
+
+@pytest.mark.parametrize("start", ["..", "{root}"])
+def test_a_table_may_lead_to_images_elsewhere(tmp_path, start):
+    row = start.format(root=tmp_path) + "/images/{id}.jpg,{breed}"
+    make(tmp_path, FLAT, {"work/dogs.csv": table("path,breed", row)})
+    assert contents(load_dataset(tmp_path / "work/dogs.csv", 8)) == TRAIN
 
 
 def test_class_folders_with_a_table_of_groups(tmp_path):

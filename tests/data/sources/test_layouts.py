@@ -133,6 +133,12 @@ def test_masks_are_left_out_and_counted(tmp_path, photo, mask, caplog):
     assert "Not using 2 masks" in caplog.text
 
 
+def test_either_level_of_parallel_folders_can_be_chosen(tmp_path):
+    tree(tmp_path, "color/a/1.png", "color/b/1.png", "grey/a/1.png", "grey/b/1.png")
+    assert load_dataset(tmp_path / "grey", 8).class_names == ("a", "b")
+    assert load_dataset(tmp_path, 8, label_column="folder").class_names == ("color", "grey")
+
+
 def test_runs_and_reports_are_never_data(tmp_path):
     tree(tmp_path, "a/1.png", "b/1.png", "runs/x/figures/1.png", "page_figures/1.png")
     tree(tmp_path, "figures/1.png", "venv/lib/logo.png", "wandb/media/1.png")
