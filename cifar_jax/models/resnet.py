@@ -82,7 +82,7 @@ class Block(Part):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y = self.branch(x, train).astype(x.dtype)
-        wanted = (len(x), *(-(-side // self.stride) for side in x.shape[1:3]))
+        wanted = (x.shape[0], *(-(-side // self.stride) for side in x.shape[1:3]))
         if y.shape[:-1] != wanted:
             raise UserError(
                 f"{type(self).__name__}.branch gave shape {y.shape} from {x.shape} at stride "
