@@ -52,7 +52,7 @@ def open_zip(path: Path) -> zipfile.ZipFile:
             archive.open(member).close()
             if b"PK\1\2" in member.comment + member.extra:
                 raise ValueError("its table of contents is damaged")
-    _check_size(path, sum(member.file_size for member in archive.infolist()))
+    check_size(path, sum(member.file_size for member in archive.infolist()))
     return archive
 
 
@@ -76,7 +76,7 @@ def _tar_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
         unpacked = 0
         for member in archive:
             unpacked += member.size
-            _check_size(path, unpacked)
+            check_size(path, unpacked)
             if member.isfile() and (file := archive.extractfile(member)):
                 yield member.name, file
         # tarfile takes a cut or damaged header for the end. The true end is a run of zeros,
@@ -86,7 +86,7 @@ def _tar_members(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
             raise ValueError("it is cut short or damaged")
 
 
-def _check_size(path: Path, unpacked: int) -> None:
+def check_size(path: Path, unpacked: int) -> None:
     if unpacked > MAX_UNPACKED_BYTES:
         raise UserError(
             f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GiB. "

@@ -291,6 +291,13 @@ def test_npy_files_that_share_labels_are_a_choice(tmp_path):
     assert_holds(load_dataset(tmp_path / "snow.npy", 32).train, (IMAGES[::-1], LABELS))
 
 
+def test_npy_labels_are_not_borrowed_from_another_pair(tmp_path):
+    save_arrays(tmp_path, images=IMAGES, labels=LABELS, test_images=IMAGES[::-1])
+    assert load_dataset(tmp_path, 32).test is None
+    with pytest.raises(UserError, match="no pair"):
+        load_dataset(tmp_path / "test_images.npy", 32)
+
+
 def test_idx_files(tmp_path):
     def encode(array):
         shape = np.array(array.shape, ">u4").tobytes()

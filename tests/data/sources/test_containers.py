@@ -92,6 +92,14 @@ def test_images_packed_beside_their_table_say_so(tmp_path):
         load_dataset(tmp_path, 8)
 
 
+def test_a_zip_that_holds_zips(tmp_path):
+    folder = write_kaggle(tmp_path / "set", IMAGES, LABELS, IMAGES[:2])
+    for name in ("train", "test", "trainLabels.csv"):
+        shutil.make_archive(tmp_path / "parts" / name, "zip", folder, name)
+    packed = shutil.make_archive(tmp_path / "all", "zip", tmp_path / "parts")
+    assert load_dataset(packed, 8).fingerprint == load_dataset(folder, 8).fingerprint
+
+
 def test_parquet_from_the_hub(tmp_path):
     data = load_dataset(write_hub(tmp_path), 8)
     assert data.class_names == ("z", "y", "x")
