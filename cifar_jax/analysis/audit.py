@@ -75,11 +75,12 @@ def audit(dataset: Dataset, features_of: Callable[[Split], np.ndarray]) -> Audit
 
 
 def _pictures(dataset: Dataset) -> tuple[Split, list[Picture]]:
-    """All labelled images. Held-out ones come first, so a training copy is the one listed."""
-    splits = {
-        name: split.subset(split.labels != NEGATIVE)
-        for name, split in reversed(dataset.splits.items())
-    }
+    """All labelled images. Of two copies the later is listed, so held-out images come first, and
+    x.jpg comes before "x (1).jpg"."""
+    splits = {}
+    for name, split in reversed(dataset.splits.items()):
+        order = np.argsort([len(path.rpartition("/")[2]) for path in split.names()], kind="stable")
+        splits[name] = split.subset(order[split.labels[order] != NEGATIVE])
     pictures: list[Picture] = []
     for name, split in splits.items():
         for path, label in zip(split.names(), split.labels, strict=True):

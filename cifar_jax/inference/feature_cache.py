@@ -1,7 +1,6 @@
 """A frozen backbone's features, kept on disk so that each picture is computed only once.
 
-A picture is known by the very pixels that the backbone is given. That covers the decoding rule
-and the mirror too.
+A picture is known by the very pixels that the backbone is given. That covers the decoding rule.
 
 The cache is a folder of shards. Each appears whole and never changes, so a kill loses at most one
 shard's work, and two processes need no lock.
@@ -36,8 +35,6 @@ def cached_features(
     split: Split,
     compute: Callable[[np.ndarray], np.ndarray],
     identity: Any,
-    *,
-    mirrored: bool = False,
 ) -> np.ndarray:
     """The features of a split's pictures, float32 [N, F]; [0, 0] if it has none.
 
@@ -46,8 +43,7 @@ def cached_features(
         compute: uint8 [n, S, S, 3] to features [n, F]. It gets only the pictures that are new,
             each once, in chunks whose length is a power of two, but for the last.
         identity: Anything that JSON can hold, and that changes whenever `compute` would give other
-            features: a digest of the weights, the precision and the preprocessing.
-        mirrored: Flip each picture left to right first.
+            features: a digest of the weights, the precision, the preprocessing and the view.
     """
     name = json.dumps([identity, split.image_size], sort_keys=True)
     folder = cache_dir() / "features" / _digest(name.encode()).hex()
@@ -55,8 +51,7 @@ def cached_features(
 
     def pixels(rows: np.ndarray) -> Iterator[np.ndarray]:
         for some in chunks(len(rows), chunk):
-            images = split.take(rows[some])
-            yield np.ascontiguousarray(images[:, :, ::-1] if mirrored else images)
+            yield split.take(rows[some])
 
     digests = [_digest(image.data) for images in pixels(np.arange(len(split))) for image in images]
     keys, rows, places = np.unique(np.array(digests, _KEY), return_index=True, return_inverse=True)

@@ -14,7 +14,7 @@ from cifar_jax.reports.curves import Series, draw_curves
 from cifar_jax.reports.document import Document, write_bytes
 from cifar_jax.reports.drawing import colours
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.history import best_epoch
+from cifar_jax.runs.history import best_epoch, trained_epochs
 
 SCORES = (
     "epochs",
@@ -52,7 +52,7 @@ def results(folder: RunFolder) -> dict[str, Any]:
     history, known = folder.history(), folder.summary()
     if history:
         best = best_epoch(history, folder.config().train.select)
-        known = {**best, "epochs": len(history), "best_epoch": best["epoch"], **known}
+        known = {**best, "epochs": history[-1]["epoch"], "best_epoch": best["epoch"], **known}
     return {name: known.get(name) for name in SCORES}
 
 
@@ -82,7 +82,7 @@ def write_curves(folders: Sequence[RunFolder], output: Path) -> Path:
     """The curves alone, of one run or several, in the format that the suffix names."""
     drawing = _curves(_compared(folders), output.suffix.lower().removeprefix("."))
     if not drawing:
-        raise UserError(f"No epoch has ended in {folders[0].path}, so it has no curves yet.")
+        raise UserError(f"{folders[0].path} has trained no epoch, so it has no curves to save.")
     write_bytes(output, drawing)
     return output
 
@@ -126,7 +126,7 @@ def _curves(folders: Sequence[RunFolder], kind: str) -> bytes | None:
         for number, folder in enumerate(folders)
         for leaf in folder.leaves()
     ]
-    if not any(one.history for one in series):
+    if not any(trained_epochs(one.history) for one in series):
         return None
     table = differences.differing([flatten(folder.config()) for folder in folders])
     labels = differences.labels(table, _names(folders)) if len(series) > 1 else []

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 
 from cifar_jax.reports.drawing import colours, drawable, figure_bytes, styled
-from cifar_jax.runs.history import Epoch, best_epoch
+from cifar_jax.runs.history import Epoch, best_epoch, trained_epochs
 
 TITLES = {
     "loss": "Loss (cross-entropy)",
@@ -60,7 +60,7 @@ def curves_figure(series: Sequence[Series], groups: Sequence[str]) -> Figure:
         for one in series:
             pair = [palette[one.group]] * 2 if groups else palette[1::-1]
             _plot(axes, one, key, *pair, faint_training=bool(groups))
-        _label(axes, key, max(epoch["epoch"] for epoch in epochs))
+        _label(axes, key, [epoch["epoch"] for epoch in epochs])
 
     training, validation = ["#555555"] * 2 if groups else palette[1::-1]
     marks = [Line2D([], [], color=training, ls="--", label="training (augmented, as it learns)")]
@@ -97,7 +97,7 @@ def _legend_layout(groups: Sequence[str]) -> tuple[list[str], int, int]:
 def _plot(
     axes: Axes, series: Series, key: str, training: Any, validation: Any, *, faint_training: bool
 ) -> None:
-    history = series.history
+    history = trained_epochs(series.history) if key == "learning_rate" else series.history
 
     def line(name: str, **style: Any) -> None:
         dots = "o" if len(history) <= 12 else None  # one epoch alone makes no line
@@ -116,11 +116,11 @@ def _plot(
         axes.plot(best["epoch"], best[f"val_{key}"], color=validation, zorder=3, **_BEST)
 
 
-def _label(axes: Axes, key: str, last_epoch: int) -> None:
+def _label(axes: Axes, key: str, epochs: Sequence[int]) -> None:
     axes.set(title=TITLES[key], xlabel="epoch")
     axes.grid()
-    margin = max(0.03 * last_epoch, 0.3)
-    axes.set_xlim(1 - margin, last_epoch + margin)
+    margin = max(0.03 * max(epochs), 0.3)
+    axes.set_xlim(min(epochs) - margin, max(epochs) + margin)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(8, **_ROUND, integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(ticker.MaxNLocator(6, **_ROUND))
     bottom, top = axes.get_ylim()

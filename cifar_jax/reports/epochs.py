@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,15 @@ import numpy as np
 from cifar_jax.data import Split
 from cifar_jax.data.splits import stratified_sample
 from cifar_jax.errors import UserError
+from cifar_jax.inference.backbone import Backbone
 from cifar_jax.inference.backend import chunk_size, chunks, plain
 from cifar_jax.inference.net import Net
+from cifar_jax.models.head import apply_head
 from cifar_jax.reports import classes, embedding
 from cifar_jax.reports.document import Document
 from cifar_jax.reports.drawing import class_labels
 from cifar_jax.runs.checkpoints import Checkpoints
+from cifar_jax.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -24,20 +27,28 @@ MOST_EMBEDDED = 1000
 
 
 def sections(
-    document: Document, net: Net, checkpoints: Checkpoints, images: Split, drawn: np.ndarray
+    document: Document, net: Net, folder: RunFolder, images: Split, drawn: np.ndarray
 ) -> dict[str, Any]:
     """The figures of each kept epoch, on a sample of the `images` of the `drawn` classes."""
     sample = _sample(images.subset(np.isin(images.labels, drawn)), MOST_IMAGES)
     embedded = _sample(sample, MOST_EMBEDDED)
+    checkpoints = Checkpoints(folder.path, folder.config().train.select)
+    pretrained = bool(folder.record().get("architecture"))
     kept = checkpoints.kept_epochs() if len(sample) else []
-    confusions, maps = [], []
+    confusions, maps, shown = [], [], np.empty(0)
     for epoch, earlier in _nets(net, checkpoints, kept):
         logger.info("Drawing epoch %d.", epoch)
-        predicted = _each(lambda net, pixels: plain(net, pixels).argmax(-1), earlier, sample)
+        predicted = _predicted(earlier, sample, pretrained)
         title = f"Epoch {epoch}: {np.mean(predicted == sample.labels):.1%} right"
         png = classes.confusion_png(sample.labels, predicted, drawn, net.class_names, title)
         confusions.append(document.add(f"confusion-epoch-{epoch:03}", png))
-        if epoch in start_middle_end(kept) and (png := _map(earlier, embedded, f"Epoch {epoch}")):
+        if epoch not in start_middle_end(kept) or len(embedded) < embedding.LEAST_IMAGES:
+            continue
+        features = _features(earlier, embedded, pretrained)
+        if features.size and not np.array_equal(features, shown):  # a frozen backbone has one map
+            shown, names = features, class_labels(net.class_names)
+            points = embedding.embed(features)
+            png = embedding.draw_embedding(points, embedded.labels, names, f"Epoch {epoch}")
             maps.append(document.add(f"tsne-epoch-{epoch:03}", png))
     return {"count": len(sample), "embedded": len(embedded), "confusions": confusions, "maps": maps}
 
@@ -57,21 +68,27 @@ def _nets(net: Net, checkpoints: Checkpoints, epochs: list[int]) -> Iterator[tup
         yield epoch, dataclasses.replace(net, variables=variables)
 
 
-def _map(net: Net, sample: Split, title: str) -> bytes:
-    """A PNG, or nothing if there is none to draw."""
-    if len(sample) < embedding.LEAST_IMAGES:
-        return b""
+def _predicted(net: Net, split: Split, pretrained: bool) -> np.ndarray:
+    """Each image's class [N]. A pretrained backbone is slow, but its features are often cached."""
+    parts = chunks(len(split), chunk_size(split.image_size, len(net.class_names)))
+    if pretrained:
+        features = Backbone(net).features(split)
+        scores = (np.asarray(apply_head(net.model, net.variables, features[p])) for p in parts)
+    else:
+        scores = (plain(net, split.take(part)) for part in parts)
+    return np.concatenate([part.argmax(-1) for part in scores])
+
+
+def _features(net: Net, split: Split, pretrained: bool) -> np.ndarray:
+    """[N, F], or nothing for a user's model that has no head to take them from."""
+    if pretrained:
+        return Backbone(net).features(split)
     try:
-        points = embedding.embed(_each(Net.features, net, sample))
-    except UserError as error:  # a user's model may have no head to take features from
+        parts = chunks(len(split), chunk_size(split.image_size))
+        return np.concatenate([net.features(split.take(part)) for part in parts])
+    except UserError as error:
         logger.warning("Leaving out t-SNE. %s", error)
-        return b""
-    return embedding.draw_embedding(points, sample.labels, class_labels(net.class_names), title)
-
-
-def _each(function: Callable[[Net, np.ndarray], np.ndarray], net: Net, split: Split) -> np.ndarray:
-    size = chunk_size(split.image_size, len(net.class_names))
-    return np.concatenate([function(net, split.take(rows)) for rows in chunks(len(split), size)])
+        return np.empty(0)
 
 
 def _sample(split: Split, most: int) -> Split:

@@ -1,5 +1,6 @@
 """A run's report.html: gathers what each section shows. run.html lays it out."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from cifar_jax.config import flatten
 from cifar_jax.data import Split
+from cifar_jax.data.loading import load_own
 from cifar_jax.errors import UserError
 from cifar_jax.inference.evaluation import Evaluation, evaluate
 from cifar_jax.inference.held_out import held_out
@@ -18,8 +20,8 @@ from cifar_jax.reports.answers import Scored
 from cifar_jax.reports.curves import Series, draw_curves
 from cifar_jax.reports.document import Document
 from cifar_jax.reports.tiles import strip_png
-from cifar_jax.runs.checkpoints import Checkpoints
 from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.history import trained_epochs
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +41,7 @@ def write_report(
 
     Args:
         run: As loaded from one folder.
-        full: Also draw what takes time.
+        full: Also draw what takes time. Without it, this is the report that ends training.
         data: The run's arrays, the place where its data lies now, or other labelled images.
         occlusion: Show what the net relied on in its worst mistakes.
         output: The page; by default report.html in the run's folder.
@@ -59,6 +61,8 @@ def write_report(
     content.update(class_names=run.class_names, data=named, data_error=None, full=full)
 
     scored = Scored.of(evaluation) if evaluation else None
+    if not scored and data is None:
+        scored = _still_valid(Scored.kept(folder), run)
     has_scores = any(run.summary.get(f"{split}_accuracy") is not None for split in ("val", "test"))
     if not scored and (full or has_scores) and (has_folds or not is_group):
         try:
@@ -76,7 +80,7 @@ def write_report(
             content["occluded"] = _occluded(document, run, scored)
         if full and not is_group and not content["data_error"]:
             content.update(_slow_sections(document, run, scored, data))
-        if not (named or output):
+        if not full:
             scored.keep(folder)
     document.write("comparison.html" if is_group else "run.html", **content)
     return document.path
@@ -97,10 +101,23 @@ def _records(document: Document, folder: RunFolder) -> dict[str, Any]:
         "summary": {**summary, **{f"{name}_interval": pair for name, pair in intervals.items()}},
         "views": summary.get("views", config.predict.views),
         "cut_short": bool(history and history[-1].get("partial")),
-        "curves": document.add("curves", draw_curves([series])) if history else None,
+        "curves": document.add("curves", draw_curves([series]))
+        if trained_epochs(history)
+        else None,
+        "only_head": bool(history) and not trained_epochs(history),
         "settings": flatten(config),
         "versions": folder.record()["versions"],
     }
+
+
+def _still_valid(kept: Scored | None, run: Run) -> Scored | None:
+    """The answers from the end of training, if the data can be read and is as it was then."""
+    folder = run.member_folders[0]
+    with contextlib.suppress(UserError):
+        data = kept and load_own(run.config.data.source, folder.decoding(), run.config.data)
+        if data and data.fingerprint == folder.record()["fingerprints"]["data.source"]:
+            return kept
+    return None
 
 
 def _occluded(document: Document, run: Run, scored: Scored) -> list[dict[str, Any]]:
@@ -114,14 +131,14 @@ def _occluded(document: Document, run: Run, scored: Scored) -> list[dict[str, An
 def _slow_sections(document: Document, run: Run, scored: Scored, data: Any) -> dict[str, Any]:
     net, outcomes = run.nets[0], scored.outcomes
     scores = classes.class_scores(outcomes.labels, outcomes.predicted, len(run.classes))
-    checkpoints = Checkpoints(run.folders[0].path, run.config.train.select)
     name, images = _first_split(run, data, "val", scored.split)
-    kept = epochs.sections(document, net, checkpoints, images, classes.drawn_classes(scores))
-    rows = pictures.input_rows(net, run.config.augment, _first_split(run, data, "train", name)[1])
-    return {
-        "epochs": {**kept, "split": answers.SPLIT_WORDS[name]},
-        "inputs": [document.add(f"inputs-{kind}", strip_png(row)) for kind, row in rows.items()],
-    }
+    kept = epochs.sections(document, net, run.folders[0], images, classes.drawn_classes(scores))
+    content: dict[str, Any] = {"epochs": {**kept, "split": answers.SPLIT_WORDS[name]}}
+    if run.config.train.epochs:  # a head alone is fitted without augmentation
+        train = _first_split(run, data, "train", name)[1]
+        rows = pictures.input_rows(net, run.config.augment, train).items()
+        content["inputs"] = [document.add(f"inputs-{kind}", strip_png(row)) for kind, row in rows]
+    return content
 
 
 def _first_split(run: Run, data: Any, wanted: str, known: str) -> tuple[str, Split]:

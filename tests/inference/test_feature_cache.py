@@ -1,10 +1,14 @@
 import concurrent.futures
+import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
 from cifar_jax.data import Split
 from cifar_jax.inference import feature_cache
+from cifar_jax.inference.backbone import Backbone
+from cifar_jax.inference.ensemble import Views
 from cifar_jax.inference.feature_cache import cached_features
 
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 4, 4, 3), dtype=np.uint8)
@@ -18,7 +22,7 @@ def top_row(pixels):
     return pixels[:, 0, :, 0].astype(np.float32)
 
 
-class Backbone:
+class Counting:
     def __init__(self, dies_after=np.inf):
         self.seen, self.dies_after = 0, dies_after
 
@@ -29,12 +33,11 @@ class Backbone:
         return top_row(pixels)
 
 
-def computed(rows, identity="net", **options):
+def computed(rows, identity="net"):
     """How many pictures reach the backbone. The features must be right either way."""
-    backbone = Backbone()
-    features = cached_features(pictures(rows), backbone, identity, **options)
-    expected = top_row(PIXELS[rows])
-    np.testing.assert_array_equal(features, expected[:, ::-1] if options else expected)
+    backbone = Counting()
+    features = cached_features(pictures(rows), backbone, identity)
+    np.testing.assert_array_equal(features, top_row(PIXELS[rows]))
     return backbone.seen
 
 
@@ -49,19 +52,39 @@ def test_only_new_pictures_are_computed():
     assert computed(range(20)) == 20
     assert computed([19, 3, 3, 0]) == 0
     assert computed([25, 7, 25, 21]) == 2
-    assert cached_features(pictures(range(0)), Backbone(), "net").shape == (0, 0)
+    assert cached_features(pictures(range(0)), Counting(), "net").shape == (0, 0)
 
 
-def test_other_weights_and_the_mirror_have_their_own_features():
+def test_each_identity_has_its_own_features():
     assert computed(range(5), {"weights": "a", "precision": "float32"}) == 5
     assert computed(range(5), {"precision": "float32", "weights": "a"}) == 0
     assert computed(range(5), {"weights": "a", "precision": "bfloat16"}) == 5
-    assert computed(range(5), {"weights": "a", "precision": "float32"}, mirrored=True) == 5
+
+
+def test_nets_share_features_unless_their_backbone_or_view_differs(tiny_run, digits, cache):
+    net, images = tiny_run.nets[0], digits.test.subset(np.arange(4))
+    params, mirror = net.variables["params"], Views("mirror").of(net).windows[1]
+
+    def entries(window=None, **changes):
+        other = dataclasses.replace(net, **changes)
+        features = Backbone(other).features(images, window)
+        np.testing.assert_array_equal(features, other.features(images.take(np.arange(4)), window))
+        return len(list((cache / "features").iterdir()))
+
+    def doubled(name):
+        changed = {**params, name: jax.tree.map(lambda array: 2 * array, params[name])}
+        return {**net.variables, "params": changed}
+
+    assert entries() == entries(variables=doubled("head"), temperature=2.0) == 1
+    assert entries(mirror) == 2
+    assert entries(variables=doubled(min(params))) == 3
+    assert entries(preprocess=net.preprocess.replace(std=2 * net.preprocess.std)) == 4
+    assert entries(model=net.model.clone(dtype="bfloat16")) == 5
 
 
 def test_a_kill_keeps_the_whole_shards():
     with pytest.raises(KeyboardInterrupt):
-        cached_features(pictures(range(30)), Backbone(dies_after=16), "net")
+        cached_features(pictures(range(30)), Counting(dies_after=16), "net")
     assert computed(range(30)) == 14
 
 

@@ -165,6 +165,47 @@ def test_without_its_data_a_report_keeps_its_answers(folds, tmp_path, cli):
         moved.rename(source)
 
 
+def focal(logits, targets):
+    return -(targets * nn.log_softmax(logits) * (1 - nn.softmax(logits))).sum(-1)
+
+
+def test_a_run_on_arrays_with_its_own_parts_reports_without_them(digits, tmp_path, cli):
+    images, labels = digits.train.take(np.arange(60)), digits.train.labels[:60]
+    config = tiny_config({"train.epochs": 1, "log.report": True})
+    options = {"loss": focal, "augment": lambda key, x: 1 - x}
+    cifar_jax.train(config, tmp_path / "run", data=(images, labels), **options)
+    page = tmp_path / "run" / "report.html"
+    automatic = Page(page).images
+    assert "confusion-val" in figures(page.parent / "figures")
+    assert cli("report", page.parent)[0] == 0
+    assert "given as arrays" in Page(page).text
+    assert Page(page).images == automatic
+
+    np.savez(tmp_path / "data.npz", x=images, y=labels)
+    assert cli("report", page.parent, f"--data={tmp_path / 'data.npz'}")[0] == 0
+    assert "does not run your own augmentation" in Page(page).text
+
+
+def test_answers_are_kept_only_while_the_data_is_the_same(folds, digits, tmp_path, monkeypatch):
+    run, source = folds
+    run, before = cifar_jax.load(copy(run, tmp_path / "run")), source.read_bytes()
+    with monkeypatch.context() as patch:
+        patch.delattr(Net, "probabilities")
+        assert "On 60 out-of-fold images" in Page(write_report(run, full=True)).text
+    try:
+        np.savez(source, x=digits.train.take(np.arange(59)), y=digits.train.labels[:59])
+        assert "On 59 out-of-fold images" in Page(write_report(run, full=True)).text
+    finally:
+        source.write_bytes(before)
+
+
+def test_a_fitted_head_has_no_curves(tiny_run, tmp_path):
+    run = cifar_jax.load(copy(tiny_run, tmp_path / "run"))
+    run.folders[0].write_history([{**run.history[0], "epoch": 0, "step": 0}])
+    assert "Only the head has been fitted" in Page(write_report(run, full=False)).text
+    assert "curves" not in figures(tmp_path / "run" / "figures")
+
+
 class Headless(nn.Module):
     dtype: str = "float32"
 

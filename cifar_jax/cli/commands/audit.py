@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -48,12 +47,11 @@ def main(args: argparse.Namespace) -> None:
         raise UserError(_with_flags(str(error))) from error
 
     from cifar_jax.analysis.audit import audit
-    from cifar_jax.inference.backbone import backbone_features, load_backbone
+    from cifar_jax.inference.backbone import Backbone
     from cifar_jax.reports.audit_page import audit_page
     from cifar_jax.reports.document import write_bytes
 
-    backbone = load_backbone(args.model, dataset.decoding)
-    result = audit(dataset, functools.partial(backbone_features, backbone))
+    result = audit(dataset, Backbone.pretrained(args.model, dataset.decoding).features)
     _write_table(table, result)
     write_bytes(page, audit_page(result, source=args.source, backbone=args.model))
     counts = {kind: len(found) for kind, found in result.findings.items()}
