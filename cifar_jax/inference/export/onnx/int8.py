@@ -4,11 +4,13 @@ Activations get one uint8 scale for each tensor, and weights one int8 scale for 
 The runtime turns a layer between such nodes into its integer kernel.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
+from scipy.special import expit
 
 from cifar_jax.inference.export.onnx.folding import affine, fold_backwards
 from cifar_jax.inference.export.onnx.graph import (
@@ -19,7 +21,7 @@ from cifar_jax.inference.export.onnx.graph import (
     ordered,
     readers,
 )
-from cifar_jax.inference.export.onnx.ranges import Range, measure
+from cifar_jax.inference.export.onnx.ranges import Levels, measure
 
 # x86 processors without VNNI add pairs of products in 16 bits, and overflow with larger weights.
 PRODUCT_LEVELS = 63
@@ -49,6 +51,7 @@ class Quantizer:
         tensors = {layer.inputs[0] for layer in self.layers} | self._integer_tensors(self.layers)
         tensors |= {self._last_pick(x) for x in tensors}
         self.ranges = measure([node for node in self.nodes if node in tensors], pixels)
+        self._levels = functools.cache(self._choose_levels)
 
     def graph(self, integer: Collection[Node], stored: dict[Node, Any]) -> Node:
         """The graph with the layers `integer` in int8.
@@ -73,7 +76,7 @@ class Quantizer:
             if node in rounded and node.op in ("Relu", "Clip"):
                 new[node] = inputs[0]  # Its input's range has clipped already.
             elif node in rounded:
-                new[node] = _round(new[node], self.ranges[self._last_pick(node)])
+                new[node] = _round(new[node], self._levels(node))
         return fold_backwards(new[self.nodes[-1]])
 
     def _integer_tensors(self, integer: Collection[Node]) -> set[Node]:
@@ -103,15 +106,25 @@ class Quantizer:
             (node,) = self.readers[node]
         return node
 
+    def _choose_levels(self, node: Node) -> Levels:
+        """Few levels are spent on negative numbers that an activation is about to flatten."""
+        node = self._last_pick(node)
+        given, after = self.ranges[node], self.readers[node]
+        ops = sorted(reader.op for reader in after)
+        if ops == ["LeakyRelu"]:
+            slope = after[0].attributes["alpha"]
+            return given.best_levels(lambda x: np.where(x > 0, x, slope * x))
+        if ops in (["Gelu"], ["HardSwish"], ["Mul", "Sigmoid"]):
+            return given.best_levels(lambda x: x * expit(x))  # SiLU, which the others are close to
+        return given.best_levels(lambda x: x)
+
     def _smoothing(self, x: Node) -> tuple[np.ndarray, np.ndarray]:
         """What to subtract from and divide each channel of a dense layer's input by.
 
         A transformer has a few channels far larger than the rest, which would take up the whole
         range. Half of that imbalance, in logarithms, is moved into the weights (SmoothQuant).
         """
-        low, high, _ = self.ranges[x]
-        if x.ndim == 2:  # One row for each image is too few to know each channel's range by.
-            return 0 * low, 0 * low + 1
+        low, high, *_ = self.ranges[x]
         centre = (low + high) / 2 if x.op == "LayerNormalization" else 0 * low
         reach = np.maximum(high - centre, centre - low)
         layers = [layer for layer in self.readers[x] if layer.op == "Dense"]
@@ -124,23 +137,25 @@ class Quantizer:
         x = node.inputs[0]
         if x.op == "Cast" and x.inputs[0].dtype == np.uint8:  # pixels need no rounding
             return _dequantize(new.inputs[0], np.array(1, np.float32), np.array(0, np.uint8))
-        if node.op != "Dense":
-            return _round(new, self.ranges[self._last_pick(x)])
+        if not _is_smoothed(node):
+            return _round(new, self._levels(x))
         if x not in entries:
             centre, divisor = self._smoothing(x)
             smooth = affine(new, 1 / divisor, -centre / divisor)
-            entries[x] = _round(smooth, self.ranges[x].shifted(centre, divisor))
+            # Nothing is clipped: a transformer relies on its few huge values.
+            low, high = ((end - centre) / divisor for end in self.ranges[x][:2])
+            entries[x] = _round(smooth, Levels.spanning(low.min(), high.max()))
         return entries[x]
 
     def _integer_weights(self, layer: Node, rounded: Node, as_given: bool) -> list[Value]:
         x, weights, bias = layer.inputs
-        given, input_scale = self.ranges[x], rounded.inputs[1]
-        if layer.op == "Dense" and not as_given and x.op != "Cast":
+        mean, input_scale = self.ranges[x].mean, rounded.inputs[1]
+        if _is_smoothed(layer) and not as_given:
             centre, divisor = self._smoothing(x)
             weights, bias = weights * divisor, bias + weights @ centre
-            given = given.shifted(centre, divisor)
+            mean = (mean - centre) / divisor
         least = abs(bias) / input_scale / 2**30  # so that the bias fits in int32
-        levels, scales, offset = _round_weights(layer, weights, given, PRODUCT_LEVELS, least)
+        levels, scales, offset = _round_weights(layer, weights, mean, PRODUCT_LEVELS, least)
         bias_scales = scales * input_scale
         bias_levels = np.rint((bias - offset) / bias_scales).astype(np.int32)
         return [
@@ -151,7 +166,8 @@ class Quantizer:
     def _stored_weights(self, layer: Node, dtype: Any) -> list[Value]:
         """The runtime works out a Cast once, on loading, but a DequantizeLinear at every call."""
         x, weights, bias = layer.inputs
-        levels, scales, offset = _round_weights(layer, weights, self.ranges[x], STORAGE_LEVELS, 0)
+        mean = self.ranges[x].mean
+        levels, scales, offset = _round_weights(layer, weights, mean, STORAGE_LEVELS, 0)
         scales = scales.reshape(-1, *[1] * (weights.ndim - 1))
         if dtype == np.float16:
             levels, offset = (weights / scales).astype(np.float16), 0
@@ -159,8 +175,13 @@ class Quantizer:
         return [elementwise("Mul", widened, scales), np.float32(bias - offset)]
 
 
+def _is_smoothed(layer: Node) -> bool:
+    """A dense layer over tokens or places. One row for each image tells too little of a channel."""
+    return layer.op == "Dense" and layer.ndim > 2 and layer.inputs[0].op != "Cast"
+
+
 def _round_weights(
-    layer: Node, weights: np.ndarray, given: Range, levels: int, least: Any
+    layer: Node, weights: np.ndarray, mean: np.ndarray, levels: int, least: Any
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int8 weights [K, ...], their scales [K], and what rounding adds to the mean output [K]."""
     rows = weights.reshape(len(weights), -1)
@@ -168,7 +189,7 @@ def _round_weights(
     exact = (rows / scales[:, None]).reshape(*weights.shape[:2], -1)
     rounded = _round_keeping_sums(exact).clip(-levels, levels)
     groups = layer.attributes.get("group", 1)
-    means = np.repeat(given.mean.reshape(groups, -1), len(weights) // groups, axis=0)
+    means = np.repeat(mean.reshape(groups, -1), len(weights) // groups, axis=0)
     offset = ((rounded - exact).sum(2) * means).sum(1) * scales
     return rounded.astype(np.int8).reshape(weights.shape), scales, offset
 
@@ -185,16 +206,8 @@ def _round_keeping_sums(windows: np.ndarray) -> np.ndarray:
     return below + (ranks < np.rint((windows - below).sum(-1, keepdims=True)))
 
 
-def _scale(of: Range) -> tuple[np.ndarray, np.ndarray]:
-    """The step and the zero point with which uint8 covers a range, and zero exactly."""
-    low, high = min(of.low.min(), 0), max(of.high.max(), 0)
-    step = max((high - low) / 255, 1e-12)
-    return np.array(step, np.float32), np.array(round(-low / step), np.uint8)
-
-
-def _round(x: Value, of: Range) -> Node:
-    parameters = _scale(of)
-    return _dequantize(apply("QuantizeLinear", x, *parameters, dtype=np.uint8), *parameters)
+def _round(x: Value, levels: Levels) -> Node:
+    return _dequantize(apply("QuantizeLinear", x, *levels, dtype=np.uint8), *levels)
 
 
 def _dequantize(levels: Value, scale: np.ndarray, zero: np.ndarray, **attributes: Any) -> Node:
