@@ -149,30 +149,33 @@ class Quantizer:
 
     def _integer_weights(self, layer: Node, rounded: Node, as_given: bool) -> list[Value]:
         x, weights, bias = layer.inputs
-        mean, input_scale = self.ranges[x].mean, rounded.inputs[1]
+        sample, levels = np.concatenate(self.ranges[x].samples), Levels(*rounded.inputs[1:])
         if _is_smoothed(layer) and not as_given:
             centre, divisor = self._smoothing(x)
             weights, bias = weights * divisor, bias + weights @ centre
-            mean = (mean - centre) / divisor
-        least = abs(bias) / input_scale / 2**30  # so that the bias fits in int32
-        levels, scales, offset = _round_weights(layer, weights, mean, PRODUCT_LEVELS, least)
-        bias_scales = scales * input_scale
-        bias_levels = np.rint((bias - offset) / bias_scales).astype(np.int32)
+            sample = (sample - centre) / divisor
+        least = abs(bias) / levels.step / 2**30  # so that the bias fits in int32
+        whole, scales = _round_weights(weights, PRODUCT_LEVELS, least)
+        # Rounding errors do not average to zero, but the bias can make up for their mean.
+        bias = bias + _mean_output(layer, weights, sample)
+        bias -= _mean_output(layer, whole, levels.round(sample)) * scales
+        bias_scales, zeros = scales * levels.step, np.zeros(len(scales), np.int32)
         return [
-            _dequantize(levels, scales, np.zeros(len(scales), np.int8), axis=0),
-            _dequantize(bias_levels, bias_scales, np.zeros(len(scales), np.int32), axis=0),
+            _dequantize(whole, scales, zeros.astype(np.int8), axis=0),
+            _dequantize(np.rint(bias / bias_scales).astype(np.int32), bias_scales, zeros, axis=0),
         ]
 
     def _stored_weights(self, layer: Node, dtype: Any) -> list[Value]:
         """The runtime works out a Cast once, on loading, but a DequantizeLinear at every call."""
         x, weights, bias = layer.inputs
-        mean = self.ranges[x].mean
-        levels, scales, offset = _round_weights(layer, weights, mean, STORAGE_LEVELS, 0)
+        stored, scales = _round_weights(weights, STORAGE_LEVELS)
         scales = scales.reshape(-1, *[1] * (weights.ndim - 1))
         if dtype == np.float16:
-            levels, offset = (weights / scales).astype(np.float16), 0
-        widened = apply("Cast", levels, dtype=np.float32, to=TensorProto.FLOAT)
-        return [elementwise("Mul", widened, scales), np.float32(bias - offset)]
+            stored = (weights / scales).astype(np.float16)
+        sample = np.concatenate(self.ranges[x].samples)
+        bias = bias + _mean_output(layer, weights - stored * scales, sample)
+        widened = apply("Cast", stored, dtype=np.float32, to=TensorProto.FLOAT)
+        return [elementwise("Mul", widened, scales), bias]
 
 
 def _is_smoothed(layer: Node) -> bool:
@@ -180,18 +183,19 @@ def _is_smoothed(layer: Node) -> bool:
     return layer.op == "Dense" and layer.ndim > 2 and layer.inputs[0].op != "Cast"
 
 
-def _round_weights(
-    layer: Node, weights: np.ndarray, mean: np.ndarray, levels: int, least: Any
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """int8 weights [K, ...], their scales [K], and what rounding adds to the mean output [K]."""
-    rows = weights.reshape(len(weights), -1)
-    scales = np.maximum(abs(rows).max(1) / levels, np.maximum(least, 1e-20)).astype(np.float32)
-    exact = (rows / scales[:, None]).reshape(*weights.shape[:2], -1)
-    rounded = _round_keeping_sums(exact).clip(-levels, levels)
+def _mean_output(layer: Node, weights: np.ndarray, sample: np.ndarray) -> np.ndarray:
+    """What the layer gives on average, with weights [K, C / groups, ...], for inputs [n, C]."""
     groups = layer.attributes.get("group", 1)
-    means = np.repeat(mean.reshape(groups, -1), len(weights) // groups, axis=0)
-    offset = ((rounded - exact).sum(2) * means).sum(1) * scales
-    return rounded.astype(np.int8).reshape(weights.shape), scales, offset
+    means = np.repeat(sample.mean(0).reshape(groups, -1), len(weights) // groups, axis=0)
+    return (weights.reshape(*means.shape, -1).sum(2, np.float32) * means).sum(1)
+
+
+def _round_weights(weights: np.ndarray, most: int, least_scale: Any = 0) -> tuple[Any, Any]:
+    """Weights [K, C, ...] as int8 within ±`most`, and their float32 scales [K]."""
+    windows = weights.reshape(*weights.shape[:2], -1)
+    scales = np.maximum(abs(windows).max((1, 2)) / most, least_scale + 1e-20, dtype=np.float32)
+    whole = _round_keeping_sums(windows / scales[:, None, None]).clip(-most, most)
+    return whole.astype(np.int8).reshape(weights.shape), scales
 
 
 def _round_keeping_sums(windows: np.ndarray) -> np.ndarray:

@@ -37,22 +37,20 @@ class Levels(NamedTuple):
 class Range(NamedTuple):
     low: np.ndarray  # float32 [C], for each channel
     high: np.ndarray  # likewise
-    sums: np.ndarray  # likewise
     counts: np.ndarray  # int [65536], of all values in each of BINS
+    samples: tuple[np.ndarray, ...]  # float32 [n, C]: a few places of each image
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Range":
         rows = array.reshape(-1, array.shape[-1])
         counts = np.bincount(rows.view(np.uint32).ravel() >> 16, minlength=len(BINS))
-        return cls(rows.min(0), rows.max(0), rows.sum(0), counts)
+        random = np.random.default_rng(counts.max())
+        places = random.choice(len(rows), min(2 * len(array), len(rows)), replace=False)
+        return cls(rows.min(0), rows.max(0), counts, (rows[places],))
 
     def joined(self, other: "Range") -> "Range":
         low, high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
-        return Range(low, high, self.sums + other.sums, self.counts + other.counts)
-
-    @property
-    def mean(self) -> np.ndarray:
-        return self.sums * len(self.sums) / np.float32(self.counts.sum())
+        return Range(low, high, self.counts + other.counts, self.samples + other.samples)
 
     def best_levels(self, then: Callable[[np.ndarray], np.ndarray]) -> Levels:
         """The levels of least squared error after the function `then`.

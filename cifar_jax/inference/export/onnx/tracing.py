@@ -116,12 +116,15 @@ def _unroll(equation: Any, inputs: list[Value]) -> list[Value]:
     params = equation.params
     if is_free(params["length"]):
         raise NotImplementedError("along the batch")
-    body, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
+    if "ft_in" in params:  # as JAX 0.12 has it
+        fixed, carried, _ = map(len, params["ft_in"].unpack())
+    else:
+        fixed, carried = params["num_consts"], params["num_carry"]
     constants, carry = inputs[:fixed], inputs[fixed : fixed + carried]
     steps = {}
     for step in range(params["length"])[:: -1 if params["reverse"] else 1]:
         rows = [indexing.row(x, step, axis=0) for x in inputs[fixed + carried :]]
-        results = _call(body, [*constants, *carry, *rows])
+        results = _call(params["jaxpr"], [*constants, *carry, *rows])
         carry, steps[step] = results[:carried], results[carried:]
     columns = zip(*(steps[step] for step in sorted(steps)), strict=True)
     return [*carry, *(indexing.stack(column, axis=0) for column in columns)]
