@@ -1,4 +1,5 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -26,6 +27,12 @@ def tiny_run(tmp_path_factory):
     import cifar_jax
 
     return cifar_jax.train(tiny_config(), tmp_path_factory.mktemp("tiny") / "run")
+
+
+@pytest.fixture
+def copied(tiny_run, tmp_path):
+    """A folder of one's own with that run in it."""
+    return shutil.copytree(tiny_run.folders[0].path, tmp_path / "copy")
 
 
 @pytest.fixture(scope="session")

@@ -3,10 +3,9 @@ import numpy as np
 import optax
 import pytest
 
-from cifar_jax.config.settings import LEARNING_RATES
-from cifar_jax.optim import create_optimizer
-from cifar_jax.runs.history import best_epoch, out_of_patience, plateau_divisor
-from cifar_jax.training.schedules import rate_factor
+from cifar_jax.config.settings import OPTIMIZERS
+from cifar_jax.errors import UserError
+from cifar_jax.optim import BUILDERS, create_optimizer
 
 RATES = (0.1, 0.1, 0.02)
 START = np.array([[0.5, -1.0, 2.0], [0.1, 0.3, -0.7]], np.float32)
@@ -108,7 +107,7 @@ def test_clipping_bounds_the_step():
     np.testing.assert_allclose(result["kernel"], [-0.3, -0.4], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", LEARNING_RATES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_alone_takes_an_optax_schedule(name):
     params = {"layer": {"kernel": START}}
     optimizer = create_optimizer(name, optax.constant_schedule(0.1))
@@ -116,44 +115,40 @@ def test_each_optimizer_alone_takes_an_optax_schedule(name):
     assert (updates["layer"]["kernel"] * START).sum() < 0
 
 
-def history_of(accuracies):
-    return [
-        {"epoch": epoch, "val_accuracy": accuracy, "val_loss": abs(epoch - 2)}
-        for epoch, accuracy in enumerate(accuracies, 1)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_option_of_each_optimizer_takes_effect_and_no_other_is_taken(name):
+    assert BUILDERS.keys() == OPTIMIZERS.keys()
+    params, *gradients = [
+        {"layer": {"kernel": values, "bias": values[0]}, "head": {"kernel": values}}
+        for values in (START, *GRADIENTS)
     ]
+    base = {"momentum": 0.5} if name == "rmsprop" else {}
+
+    def result(**options):
+        return np.hstack(
+            jax.tree.map(
+                np.ravel, jax.tree.leaves(descend(name, params, gradients, **base | options))
+            )
+        )
+
+    usual = result()
+    for option in {option for other in OPTIMIZERS.values() for option in other.options}:
+        value = True if option in ("rate_in_momentum", "muon_renormalize") else 0.3
+        if option in OPTIMIZERS[name].options:
+            assert abs(result(**{option: value}) - usual).max() > 1e-4, option
+        else:
+            with pytest.raises(UserError, match=option):
+                create_optimizer(name, **{option: value})
 
 
-def test_the_vgg_rate_anneals_and_halves_on_a_plateau():
-    history = history_of([*range(21), *[0] * 10])
-    rates = [0.02 / plateau_divisor(history[:done], "accuracy", 5) for done in range(32)]
-    assert rates[:4] == pytest.approx([0.02, 0.02, 0.01, 0.02 / 3])
-    assert rates[25:27] == pytest.approx([0.0008, 0.02 / 52])
-    assert rates[31] == pytest.approx(0.02 / 114)
-
-
-@pytest.mark.parametrize(("best", "last"), [(1, 11), (12, 22), (29, 43)])
-def test_patience_expands_with_the_best_epoch(best, last):
-    history = history_of([*range(best), *[best - 1] * 30])  # a tie is no improvement
-    assert not out_of_patience(history[: last - 1], "accuracy", 10, 1.5)
-    assert out_of_patience(history[:last], "accuracy", 10, 1.5)
-
-
-def test_selection_by_loss_and_without_validation():
-    assert best_epoch(history_of([1, 2, 3]), "loss")["epoch"] == 2
-    assert best_epoch(history_of([3, 3, 3]), "accuracy")["epoch"] == 2
-    assert best_epoch(history_of([None] * 3), "loss")["epoch"] == 3
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "expected"),
-    [
-        ("constant", {}, [1, 1, 1, 1]),
-        ("linear", {"floor": 0.2, "hold": 0.5}, [1, 0.6, 0.2, 0.2]),
-        ("cosine", {"warmup": 0.5, "step_share": 0.25}, [0.5, 1, 1, 0.5]),
-        ("exponential", {"floor": 1e-4}, [1, 0.1, 0.01, 0.001]),
-        ("step", {"milestones": (0.25, 0.7), "factor": 0.2}, [1, 0.2, 0.2, 0.04]),
-        ("inverse_time", {"factor": 0.25, "hold": 0.25, "floor": 0.01}, [1, 1 / 2, 1 / 3, 0.01]),
-    ],
-)
-def test_schedules(name, options, expected):
-    assert rate_factor(np.arange(4) / 4, name, **options) == pytest.approx(expected)
+def test_groups_scale_steps_by_pattern_and_frozen_ones_do_not_even_decay():
+    params = {name: dict.fromkeys(("kernel", "bias"), np.ones(1)) for name in ("a", "b", "out")}
+    options = {"rate_factors": [("head", 10), ("*/bias", 2)], "frozen": ["a/kernel"]}
+    options |= {"layer_decay": 0.5, "layers": ["a", "b", "out"], "head": ("out",)}
+    result = descend("sgd", params, [params], weight_decay=1.0, **options)
+    steps = jax.tree.map(lambda value: round((1 - value.item()) / 0.1, 4), result)
+    assert steps == {
+        "a": {"kernel": 0, "bias": 0.5},
+        "b": {"kernel": 0.5 + 1, "bias": 1},
+        "out": {"kernel": 10 + 1, "bias": 20},
+    }

@@ -1,6 +1,7 @@
 """A run small enough to train in tests, and ways to launch and compare runs."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 
 import cifar_jax
 from cifar_jax.config.overrides import override
+from cifar_jax.config.recipes import list_recipes
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -43,6 +45,22 @@ def tiny_config(changes=None):
 def tiny_flags(workdir, changes=None):
     flags = [f"--config.{key}={text}" for key, text in _texts(changes).items()]
     return ["--config=digits", f"--workdir={workdir}", *flags]
+
+
+def all_recipes():
+    """Each recipe's name, and `name:variant` for its further variants."""
+    for name, path in list_recipes().items():
+        variants = runpy.run_path(str(path)).get("VARIANTS", [None])
+        yield from (name if n == 0 else f"{name}:{variant}" for n, variant in enumerate(variants))
+
+
+def train(folder, changes=None, **options):
+    return cifar_jax.train(tiny_config(changes), folder, **options)
+
+
+def snapshot(root):
+    """Every path under `root`, with each file's bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
 
 
 def start(*arguments, env=None, **options):

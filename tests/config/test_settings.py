@@ -6,34 +6,34 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import ROOT
+from tiny import ROOT, all_recipes
 
 import cifar_jax
 from cifar_jax.cli.grammar import parse
-from cifar_jax.config import defaults, flatten, recipes, resolve
-from cifar_jax.config.settings import LEARNING_RATES, SETTINGS
+from cifar_jax.config import defaults, flatten, overrides, recipes, resolve
+from cifar_jax.config.settings import OPTIMIZERS, SETTINGS
 from cifar_jax.errors import UserError
 
 
 def overridden(recipe, **texts):
     config = cifar_jax.get_config(recipe)
-    recipes.override(config, {key.replace("__", "."): text for key, text in texts.items()})
-    recipes.anchor_paths(config)
+    overrides.override(config, {key.replace("__", "."): text for key, text in texts.items()})
+    overrides.anchor_paths(config)
     return resolve(config)
 
 
 def workdir(recipe, **texts):
-    return recipes.default_workdir(overridden(recipe, **texts), overridden(recipe)).as_posix()
+    return overrides.default_workdir(overridden(recipe, **texts), overridden(recipe)).as_posix()
 
 
-@pytest.mark.parametrize("name", sorted(set(LEARNING_RATES) - {"muon"}))
+@pytest.mark.parametrize("name", sorted(set(OPTIMIZERS) - {"muon"}))
 def test_another_optimizer_brings_its_own_rate(name):
     assert (
-        overridden("fast94", optimizer__name=name).optimizer.learning_rate == LEARNING_RATES[name]
+        overridden("fast94", optimizer__name=name).optimizer.learning_rate == OPTIMIZERS[name].rate
     )
     config = copy.deepcopy(cifar_jax.get_config("fast94"))
     config.optimizer.name = name
-    assert config.optimizer.learning_rate == LEARNING_RATES[name]
+    assert config.optimizer.learning_rate == OPTIMIZERS[name].rate
 
 
 def test_a_given_rate_stays_and_a_recipe_may_have_one_for_each_optimizer():
@@ -41,7 +41,43 @@ def test_a_given_rate_stays_and_a_recipe_may_have_one_for_each_optimizer():
     assert config.optimizer.learning_rate == 0.5
     by_name = overridden("small_cnn", optimizer__name="rmsprop").optimizer.learning_rate
     assert by_name == overridden("small_cnn:rmsprop").optimizer.learning_rate
-    assert by_name != LEARNING_RATES["rmsprop"]
+    assert by_name != OPTIMIZERS["rmsprop"].rate
+
+
+def test_another_optimizer_or_schedule_drops_the_recipes_options_for_its_own():
+    config = cifar_jax.get_config("fast94")
+    config.optimizer.name, config.schedule.name, config.schedule.hold = "sgd", "constant", 0.0
+    resolved = resolve(copy.deepcopy(config))
+    assert (resolved.optimizer.momentum, resolved.optimizer.muon_renormalize) == (None, False)
+    assert (resolved.optimizer.rate_factors, resolved.schedule.floor) == ((), 0)
+    assert resolved.optimizer.weight_decay == config.optimizer.weight_decay > 0
+    config.optimizer.momentum = config.optimizer.momentum  # the same value, but now it is chosen
+    with pytest.raises(UserError, match=r"optimizer\.momentum=0\.825 would have no effect"):
+        resolve(config)
+
+
+@pytest.mark.parametrize("name", all_recipes())
+def test_a_shipped_recipe_sets_nothing_in_vain(name):
+    config = cifar_jax.get_config(name)
+    assert flatten(resolve(config)) == flatten(config) or not config.train.epochs
+
+
+def test_patterns_and_weights_on_the_command_line():
+    config = overridden(
+        "vgg",
+        optimizer__rate_factors="head=10, */bias=0.5",
+        optimizer__frozen="Conv_0,Conv_1/*",
+        loss__class_weights="1,2.5",
+    )
+    assert config.optimizer.rate_factors == (("head", 10), ("*/bias", 0.5))
+    assert config.optimizer.frozen == ("Conv_0", "Conv_1/*")
+    assert config.loss.class_weights == (1, 2.5)
+    assert overridden("vgg", loss__class_weights="balanced").loss.class_weights == "balanced"
+
+
+def test_views_that_the_user_names_are_not_chosen_among():
+    assert overridden("fast94").predict.choose_views
+    assert not overridden("fast94", predict__views="mirror").predict.choose_views
 
 
 def test_another_model_drops_the_recipes_model_options():
@@ -78,11 +114,39 @@ def test_a_mistyped_key_in_python_is_refused():
         ("--epochs=3", "--epochs=3"),
         ("--config.optimizer=adam", "Did you mean optimizer.name?"),
         ("--config.lr=0.1", "docs/config.md"),
+        ("--config.train.epochs=1e308", "up to 1,000,000"),
+        ("--config.seeds=1000000", "from 1 to 1000"),
+        ("--config.seed=2147483647 --config.seeds=2", "Lower seed"),
+        ("--config.seeds=500 --config.data.folds=3", "limit of 1,000 runs"),
+        (
+            "--config.train.epochs=1e6 --config.train.batch_size=1 --config.augment.views=mirror",
+            "steps",
+        ),
+        ("--config.train.epochs=0", "would train nothing"),
+        ("--config.optimizer.name=sgd --config.optimizer.momentum=0.9", "sgd has no such option"),
+        ("--config.schedule.milestones=0.5", "cosine has no such option"),
+        ("--config.schedule.name=step", "schedule.milestones"),
+        ("--config.augment.random_crop", "Set augment.crop"),
+        ("--config.augment.probability=0.5", "no effect"),
+        ("--config.preprocess.zca_epsilon=0.1", "ZCA is off"),
+        ("--config.data.folds=3 --config.data.validation=0.3", "the folds decide"),
+        ("--config.data.validation=0 --config.train.patience=3", "nothing is held out"),
+        ("--config.model.name=sprint --config.model.momentum=0.9", "measured afresh"),
+        ("--config.model.batch_norm=false --config.train.freeze_statistics", "no BatchNorm"),
+        ("--config.optimizer.frozen=Conv_9", "matches no parameter"),
+        ("--config.optimizer.frozen=*", "every parameter"),
+        ("--config.optimizer.rate_factors=head", "head/*=10"),
+        ("--config.loss.class_weights=1,2", "10 classes"),
+        ("--config.loss.name=focal", "package.module:function"),
+        ("--config.loss.name=nowhere:focal", "cannot be imported"),
+        ("--config.train.fit_head", "needs trained weights"),
+        ("--config=photos --config.optimizer.learning_rate=0.1", "photos:finetune"),
+        ("--process-id=1", "go together"),
         ("--config.model.width={1}", "model.width cannot be saved"),
     ],
 )
 def test_a_mistake_is_one_error_line_and_claims_no_folder(cli, tmp_path, flag, words):
-    status, out, err = cli("--config=digits", f"--workdir={tmp_path / 'run'}", flag)
+    status, out, err = cli("--config=digits", f"--workdir={tmp_path / 'run'}", *flag.split())
     assert (status, out) == (1, "")
     assert words in err.splitlines()[-1]
     assert not (tmp_path / "run").exists()
@@ -96,6 +160,11 @@ def test_a_users_recipe_may_list_only_its_changes_and_its_typos_are_located(tmp_
         "import cifar_jax\ndef get_config():\n    c = cifar_jax.get_config('vgg')\n    c.sede = 1\n"
     )
     with pytest.raises(UserError, match=r"line 4.*sede"):
+        cifar_jax.get_config(path)
+    path.write_text(
+        "def get_config():\n    return {'optimizer': {'name': 'sgd', 'momentum': 0.9}}\n"
+    )
+    with pytest.raises(UserError, match="no effect"):
         cifar_jax.get_config(path)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shlex
 import signal
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from tiny import (
     assert_same_weights,
     finish,
     launch,
+    snapshot,
     start,
     tiny_config,
     tiny_flags,
@@ -54,7 +56,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left():
     import pty
 
     ours, theirs = pty.openpty()
-    script = "from cifar_jax import console as c; c.show_logs(); m = c.Meter('steps')\n"
+    script = "from cifar_jax import progress as c; c.show_logs(); m = c.Meter('steps')\n"
     script += "m.update(1, 11, 0.0); m.update(2, 11, 10.0); m.close()"
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "100"}
     subprocess.run(
@@ -85,6 +87,56 @@ def test_signals_and_kills_leave_the_run_equal_to_an_uninterrupted_one(tmp_path)
         assert_same_weights(weights(folder, checkpoint), weights(tmp_path / "whole", checkpoint))
 
 
+def test_after_overwrite_the_advice_is_the_command_that_resumes(tmp_path):
+    process = start(*tiny_flags(tmp_path, {"train.epochs": 1000}), "--overwrite")
+    wait_for_line(process, "Epoch")
+    process.send_signal(signal.SIGINT)
+    advised = shlex.split(finish(process).stderr.splitlines()[-1])
+    assert advised == [word for word in map(str, process.args) if word != "--overwrite"]
+
+
+@pytest.mark.parametrize("module", ["ml_collections", "jax", "orbax.checkpoint"])
+def test_ctrl_c_during_an_import_that_would_swallow_it_stops_and_changes_nothing(copied, module):
+    script = f"""
+import signal, sys
+class Swallower:
+    def find_spec(self, name, *_):
+        try:
+            if name == {module!r}:
+                signal.raise_signal(signal.SIGINT)
+        except BaseException:
+            pass
+sys.meta_path.insert(0, Swallower())
+from cifar_jax.cli.main import main
+main()
+"""
+    before = snapshot(copied)
+    command = [sys.executable, "-c", script, *tiny_flags(copied), "--overwrite"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 130
+    assert snapshot(copied) == before
+
+
+def test_a_cut_entry_of_the_compilation_cache_is_told_once_and_replaced(tmp_path):
+    script = (
+        "from cifar_jax import parallel, progress; import jax\n"
+        "progress.show_logs(); parallel.prepare()\n"
+        "jax.jit(lambda x: x + 1)(1); jax.jit(lambda x: x * 3)(1)"
+    )
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    cache["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+    def complaints():
+        options = {"cwd": ROOT, "env": os.environ | cache, "text": True, "capture_output": True}
+        return subprocess.run([sys.executable, "-c", script], check=True, **options).stderr
+
+    complaints()
+    for entry in tmp_path.glob("*-cache"):
+        entry.write_bytes(b"")
+    assert len(complaints().splitlines()) == 1
+    assert not complaints()
+    assert all(entry.stat().st_size for entry in tmp_path.glob("*-cache"))
+
+
 def test_a_disk_that_takes_no_more_fails_the_run_and_spares_the_checkpoint(tmp_path):
     before = cifar_jax.train(tiny_config({"train.max_steps": 8}), tmp_path).variables
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))\n"
@@ -98,12 +150,27 @@ def test_a_disk_that_takes_no_more_fails_the_run_and_spares_the_checkpoint(tmp_p
     assert_same_weights(weights(tmp_path), before)
 
 
-def start_hosts(folder, changes):
+def start_hosts(folder, changes, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = [*tiny_flags(folder, changes), f"--coordinator={address}", "--num-processes=2"]
-    return [start(*flags, f"--process-id={n}", env={"JAX_NUM_CPU_DEVICES": "2"}) for n in range(2)]
+    options["env"] = {"JAX_NUM_CPU_DEVICES": "2"}
+    return [start(*flags, f"--process-id={n}", **options) for n in range(2)]
+
+
+def test_hosts_meet_before_loading_share_no_cache_and_can_be_stopped_while_they_load(tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import sys, time, jax\n"
+        "print('cache', jax.config.jax_enable_compilation_cache, file=sys.stderr, flush=True)\n"
+        "time.sleep(500)"
+    )
+    hosts = start_hosts(tmp_path / "run", {"loss.name": "slow:loss"}, cwd=tmp_path)
+    for host in hosts:
+        wait_for_line(host, "cache False")
+    for host in hosts:
+        host.send_signal(signal.SIGTERM)
+    assert [finish(host).returncode for host in hosts] == [-signal.SIGTERM] * 2
 
 
 def test_two_hosts_stop_together_survive_a_kill_and_match_one_process(tmp_path):

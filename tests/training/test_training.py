@@ -1,25 +1,24 @@
 """Whole runs in this process: what they write, choose, refuse and resume."""
 
-import asyncio
-import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
 from datasets import pixels, write_npz
-from tiny import assert_same_weights, tiny_config, tiny_flags, untimed, weights
+from tiny import assert_same_weights, tiny_flags, train, untimed, weights
 
 import cifar_jax
 from cifar_jax.errors import UserError
-from cifar_jax.inference import evaluation
+from cifar_jax.inference.held_out import held_out
 from cifar_jax.runs import checkpoints
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.training.loop import Trainer
+from cifar_jax.training import dispatch, recorder
 
 
-def train(folder, changes=None, **options):
-    return cifar_jax.train(tiny_config(changes), folder, **options)
+def split_of(run, name):
+    (split,) = held_out(run.member_folders, run.class_names, split=name).splits.values()
+    return split
 
 
 def save_digits(path, digits, *, test_labels=None, names=None, test_images=None):
@@ -33,19 +32,14 @@ def save_digits(path, digits, *, test_labels=None, names=None, test_images=None)
 
 
 @pytest.fixture
-def copied(tiny_run, tmp_path):
-    return shutil.copytree(tiny_run.folders[0].path, tmp_path / "copy")
-
-
-@pytest.fixture
 def worsening(monkeypatch):
     """Validation that is best at the first epoch."""
 
-    def validate(trainer, variables):
-        epoch = len(trainer.progress.history) + 1
+    def validate(plan, net, step):
+        epoch = step // plan.order.steps
         return {"loss": epoch, "accuracy": 1 / epoch, "top5_accuracy": 1.0}
 
-    monkeypatch.setattr(Trainer, "_validate", validate)
+    monkeypatch.setattr(recorder, "validate", validate)
 
 
 def test_a_run_learns_and_records_it(tiny_run):
@@ -58,23 +52,20 @@ def test_a_run_learns_and_records_it(tiny_run):
     assert set(history[0]) == {"epoch", "step", "learning_rate", "images_per_second", *scores}
 
 
-def test_the_final_scoring_keeps_to_the_devices_asked_for(tiny_run):
-    assert len(tiny_run.members[0].devices) == tiny_run.config.devices < jax.device_count()
-
-
 def test_the_folder_alone_reproduces_validation_after_a_move(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train("runs/a", {"train.max_steps": 8})
-    best = train("runs/a").summary["best_epoch"]
+    raw = {"predict.calibrate": False}
+    train("runs/a", {**raw, "train.max_steps": 8})
+    best = train("runs/a", raw).summary["best_epoch"]
     run = cifar_jax.load(shutil.move("runs/a", "moved"))
-    val = evaluation.load_split(run, "val")
+    val = split_of(run, "val")
     loss = -np.log(run.predict(pixels(val))[np.arange(len(val)), val.labels]).mean()
     assert loss == pytest.approx(run.history[best - 1]["val_loss"], rel=1e-5)
 
 
 def test_batchnorm_statistics_describe_the_delivered_weights(tmp_path):
     run = train(tmp_path, {"train.max_steps": 3, "train.ema": 0.9})
-    inputs = run.preprocess(pixels(evaluation.load_split(run, "train")))
+    inputs = run.preprocess(pixels(split_of(run, "train")))
     _, seen = jax.jit(
         lambda: run.model.apply(run.variables, inputs, train=False, capture_intermediates=True)
     )()
@@ -146,21 +137,9 @@ def test_the_test_set_chooses_nothing(tiny_run, digits, tmp_path):
 
 
 def test_preprocessing_is_fitted_on_training_images_alone(tiny_run):
-    inputs = np.asarray(tiny_run.preprocess(pixels(evaluation.load_split(tiny_run, "train"))))
+    inputs = np.asarray(tiny_run.preprocess(pixels(split_of(tiny_run, "train"))))
     np.testing.assert_allclose(inputs.mean((0, 1, 2), dtype="f8"), 0, atol=1e-4)
     np.testing.assert_allclose(inputs.std((0, 1, 2), dtype="f8"), 1, atol=1e-4)
-
-
-def test_changed_settings_are_refused_until_overwrite(copied):
-    (copied / "notes.txt").write_text("mine")
-    before = RunFolder(copied).history()
-    with pytest.raises(UserError, match=r"(?s)seed \(was 0, now 1\).*--overwrite"):
-        train(copied, {"seed": 1})
-    with pytest.raises(UserError, match="nowhere"):
-        train(copied, {"data.source": "nowhere"}, overwrite=True)
-    assert train(copied).history == before
-    assert untimed(train(copied, {"seed": 1}, overwrite=True).history) != untimed(before)
-    assert (copied / "notes.txt").read_text() == "mine"
 
 
 def test_moved_data_is_accepted_and_changed_data_is_not(digits, tmp_path):
@@ -172,29 +151,10 @@ def test_moved_data_is_accepted_and_changed_data_is_not(digits, tmp_path):
     save_digits(tmp_path / "b.npz", digits, test_labels=digits.test.labels[::-1])
     with pytest.raises(UserError, match=r"images of data\.source"):
         train(tmp_path / "run", {"data.source": moved})
-    with pytest.raises(UserError, match="has changed"):
-        cifar_jax.evaluate(run)
-
-
-@pytest.mark.parametrize("name", ["config.json", "checkpoints/1/weights", "figures/mine.png"])
-def test_overwrite_spares_a_folder_that_is_not_a_run(tmp_path, name):
-    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-    (tmp_path / name).write_text("{}")
-    with pytest.raises(UserError, match="another --workdir"):
-        train(tmp_path, overwrite=True)
-    assert (tmp_path / name).read_text() == "{}"
-
-
-def test_a_live_folder_can_be_read_but_not_trained_in(copied):
-    with RunFolder(copied).locked():
-        with pytest.raises(UserError, match="Another process"):
-            train(copied, overwrite=True)
-        assert len(cifar_jax.load(copied).history) == 3
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(tmp_path, monkeypatch, cli):
-    rates = Trainer._rates
-    monkeypatch.setattr(Trainer, "_rates", lambda t, s: np.where(s < 10, rates(t, s), np.inf))
+    monkeypatch.setattr(dispatch, "learning_rates", lambda *a: np.where(a[-1] < 10, 0.01, np.inf))
     status, _, err = cli(*tiny_flags(tmp_path))
     assert status == 1
     assert "step 8 is kept" in err
@@ -202,47 +162,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_checkpoint(tmp_path, monk
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(weights(tmp_path)))
 
 
-def test_a_failed_last_save_fails_the_run_and_spares_the_one_before(tmp_path, monkeypatch, cli):
-    save = checkpoints.ocp.Checkpointer.save
-
-    def fail_last(checkpointer, path, tree):
-        save(checkpointer, path, tree)
-        if path.parent.name.endswith("-24"):
-            raise ValueError("No space left on device")
-
-    monkeypatch.setattr(checkpoints.ocp.Checkpointer, "save", fail_last)
-    status, _, err = cli(*tiny_flags(tmp_path))
-    assert (status, "No space left" in err) == (1, True)
-    assert not (tmp_path / "summary.json").exists()
-    assert_same_weights(weights(tmp_path), weights(tmp_path, 2))
-
-
-def test_writes_that_orbax_abandons_are_not_logged(tiny_run, caplog):
-    loop = asyncio.new_event_loop()
-    for folder in ("weights.orbax-checkpoint-tmp", "unrelated"):
-        loop.create_future().set_exception(ValueError(f"Error writing {folder}"))
-    loop.close()
-    (record,) = caplog.records
-    assert "unrelated" in record.getMessage()
-
-
 def test_running_out_of_memory_names_the_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainer, "_train_epoch", lambda _: jax.numpy.ones((2**24, 2**24)).item(0))
+    monkeypatch.setattr(recorder, "validate", lambda *_: jax.numpy.ones((2**24, 2**24)).item(0))
     with pytest.raises(UserError, match=r"train\.batch_size.*train\.accumulate=2"):
         train(tmp_path)
-
-
-@pytest.mark.parametrize("damage", ["flip", "cut", "progress"])
-def test_a_damaged_latest_checkpoint_falls_back(tiny_run, copied, damage, cli):
-    files = [path for path in (copied / "checkpoints/24/weights").rglob("d/*") if path.is_file()]
-    for path in [copied / "checkpoints/24/progress.json"] if damage == "progress" else files:
-        data = np.fromfile(path, np.uint8)
-        data[len(data) // 2] ^= 1
-        (data if damage == "flip" else data[: len(data) // 2]).tofile(path)
-    status, _, err = cli("evaluate", copied, "--checkpoint=latest")
-    assert (status, "is damaged; falling back" in err) == (0, True)
-    train(copied)
-    assert_same_weights(weights(copied), weights(tiny_run.folders[0].path))
 
 
 @pytest.mark.parametrize(("first", "second"), [(4, 1), (1, 4)])
@@ -270,7 +193,7 @@ def test_folds_give_a_summary_an_ensemble_and_out_of_fold_scores(tmp_path, digit
     scores = [fold.summary["val_accuracy"] for fold in folds]
     assert run.summary["val_accuracy"] == pytest.approx(np.mean(scores))
     assert run.summary["val_accuracy_std"] == pytest.approx(np.std(scores, ddof=1))
-    sizes = [len(evaluation.load_split(fold, "val")) for fold in folds]
+    sizes = [len(split_of(fold, "val")) for fold in folds]
     assert run.summary["out_of_fold_accuracy"] == pytest.approx(np.average(scores, weights=sizes))
     images = pixels(digits.test)
     mean = np.mean([fold.predict(images) for fold in folds], axis=0)
@@ -325,8 +248,36 @@ def test_a_report_of_the_live_run_is_replaced_when_it_ends(copied):
     assert f"{summary['test_accuracy']:.2%}" in (copied / "report.html").read_text()
 
 
-def test_a_newer_format_is_refused(copied):
-    record = json.loads((copied / "config.json").read_text())
-    (copied / "config.json").write_text(json.dumps({**record, "format_version": 99}))
-    with pytest.raises(UserError, match="newer"):
-        cifar_jax.load(copied)
+@pytest.mark.parametrize(
+    ("first", "steps"), [(3, [8, 16, 24, 32, 40]), (1.5, [8, 12, 16, 24, 32, 40])]
+)
+def test_more_epochs_continue_a_run_on_the_longer_schedule(tmp_path, first, steps):
+    linear = {"schedule.name": "linear", "schedule.warmup": 0.0}
+    before = train(tmp_path, {**linear, "train.epochs": first}).history
+    run = train(tmp_path, {**linear, "train.epochs": 5})
+    assert run.history[: len(before)] == before
+    assert [epoch["step"] for epoch in run.history] == steps
+    assert run.history[-2]["learning_rate"] == pytest.approx(0.01 * (1 - 31 / 40))
+    assert (run.summary["step"], run.config.train.epochs) == (40, 5)
+    with pytest.raises(UserError, match=r"train\.epochs \(was 5"):
+        train(tmp_path, {**linear, "train.epochs": 4})
+
+
+def test_more_epochs_need_more_patience_where_that_ended_the_run(tmp_path, worsening):
+    assert len(train(tmp_path, {"train.patience": 1}).history) == 2
+    with pytest.raises(UserError, match=r"train\.patience ended"):
+        train(tmp_path, {"train.patience": 1, "train.epochs": 4})
+    assert len(train(tmp_path, {"train.epochs": 4}).history) == 4
+
+
+def test_a_finished_run_says_that_nothing_was_trained(copied, cli):
+    status, _, err = cli(*tiny_flags(copied))
+    assert (status, "nothing was trained" in err, "Epoch" in err) == (0, True, False)
+
+
+def test_a_net_whose_logits_have_died_stops_with_advice(tmp_path):
+    changes = {"model.name": "nin", "model.width": 0.05, "train.epochs": 100, "devices": 1}
+    changes |= {"optimizer.learning_rate": 0.3, "schedule.warmup": 0.0}
+    with pytest.raises(UserError, match=r"(?s)units have died.*Lower optimizer\.learning_rate"):
+        train(tmp_path, changes)
+    assert len(RunFolder(tmp_path).history()) < 30

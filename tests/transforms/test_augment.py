@@ -23,6 +23,7 @@ EVERYTHING = Augmentation(
     flip_vertical=True,
     rotate=True,
     zoom=0.8,
+    resized_crop=0.5,
     hue=0.1,
     saturation=(0.5, 1.5),
     brightness=0.1,
@@ -235,6 +236,19 @@ def test_everything_at_once_maps_over_devices_and_lowers_for_accelerators():
         ((2, 3, 5, 5, 3), np.float32),
         ((2, 3, 3), np.float32),
     ]
+
+
+def test_resized_crops_lie_inside_the_image_and_span_their_areas():
+    windows = np.tile([0, 0, 100, 0], (2000, 1))
+    top, left, side, _ = np.asarray(geometry.shrink_windows(jax.random.key(0), windows, 0.25)).T
+    assert_spans(side**2 / 100**2, 0.25, 1)
+    assert_spans(np.append(top, left) / (100 - np.append(side, side) + 1e-9), 0, 1)
+    assert len(np.unique(augment({"resized_crop": 0.25})[0], axis=0)) == COUNT
+
+
+def test_turning_one_operation_on_leaves_the_draws_of_the_others():
+    alone, both = augment({"cutout": 3})[0], augment({"cutout": 3, "rotate": True, "pad": 1})[0]
+    np.testing.assert_array_equal((alone == 0.5).all(-1), (both == 0.5).all(-1))
 
 
 def test_options_from_json_are_the_same_static_argument():
