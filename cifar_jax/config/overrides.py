@@ -58,7 +58,8 @@ def anchor_paths(config: ConfigDict) -> None:
     for key in PATH_KEYS:
         text = settings[key]
         path = Path(text).expanduser()
-        if text and path.exists() and (key == "init_from" or text not in NAMED_SOURCES):
+        exists = path.exists() or any(archive.is_file() for archive in path.parents)
+        if text and exists and (key == "init_from" or text not in NAMED_SOURCES):
             # A link to a file stays, since its name tells its layout.
             path = path.parent.resolve() / path.name if path.is_file() else path.resolve()
             assign(config, key, str(path))

@@ -20,23 +20,10 @@ from cifar_jax.config import flatten, rules
 from cifar_jax.errors import UserError
 from cifar_jax.files import write_json
 from cifar_jax.runs import probes
-from cifar_jax.runs.folder import RunFolder
+from cifar_jax.runs.folder import OWN_FILES, RunFolder
 from cifar_jax.runs.migrations import FORMAT_VERSION
 
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-# All that training writes, and so all that --overwrite deletes. The settings go last.
-OWN_FILES = (
-    "summary.json",
-    "report.html",
-    "calibration.json",
-    "figures",
-    "tensorboard",
-    "history.jsonl",
-    "checkpoints",
-    "pictures.npz",
-    "preprocess.npz",
-    "config.json",
-)
 # These decide where and how far a run goes, not what it learns.
 FREE_KEYS = (
     "recipe",

@@ -18,6 +18,19 @@ from cifar_jax.files import atomic, local_path, write_json, write_text
 from cifar_jax.runs.history import Epoch
 from cifar_jax.runs.migrations import FORMAT_VERSION, upgrade_record
 
+# All that training writes, and so all that --overwrite deletes. The settings go last.
+OWN_FILES = (
+    "summary.json",
+    "report.html",
+    "calibration.json",
+    "figures",
+    "tensorboard",
+    "history.jsonl",
+    "checkpoints",
+    "pictures.npz",
+    "preprocess.npz",
+    "config.json",
+)
 # What config.json holds besides the settings.
 FACTS = (
     "format_version",

@@ -14,15 +14,14 @@ import optax
 from cifar_jax import metrics, parallel
 from cifar_jax.data import Split
 from cifar_jax.errors import UserError
+from cifar_jax.inference.backbone import Backbone
 from cifar_jax.inference.backend import CHUNK_OUTPUTS, chunks
 from cifar_jax.inference.calibration import fit_temperature
-from cifar_jax.inference.ensemble import Answers, Views
-from cifar_jax.inference.feature_cache import cached_features
+from cifar_jax.inference.ensemble import Answers
 from cifar_jax.inference.net import Net
 from cifar_jax.models.head import declares_head
 from cifar_jax.models.network import Network
 from cifar_jax.training.losses import Loss, soft_targets
-from cifar_jax.training.origin import digest, without_head
 from cifar_jax.training.setup import Plan
 
 logger = logging.getLogger(__name__)
@@ -47,25 +46,17 @@ class Head(NamedTuple):
 class FrozenNet(Net):
     """A `Net` that takes its backbone's features from the cache, and computes only its head."""
 
-    backbone: str = ""  # names all that the features depend on
+    backbone: Backbone = dataclasses.field(kw_only=True)
 
     @classmethod
     def of(cls, net: Net) -> "FrozenNet":
-        arrays = list(without_head(net.variables, ("head",)).values()), net.preprocess.arrays()
-        model = net.model.clone(num_classes=1)
         fields = {field.name: getattr(net, field.name) for field in dataclasses.fields(Net)}
-        return cls(**fields, backbone=f"{digest(arrays)} {net.input_size} {model!r}")
-
-    def features_of(self, split: Split, window: np.ndarray | None = None) -> np.ndarray:
-        """float32 [N, F], through a window [4] or of the centre crop."""
-        window = Views().of(self).windows[0] if window is None else window
-        compute = functools.partial(self.features, window=window)
-        return cached_features(split, compute, [self.backbone, window.tolist()])
+        return cls(**fields, backbone=Backbone(net))
 
     def probabilities(self, pixels: np.ndarray, windows: np.ndarray) -> np.ndarray:
         head = Head(**jax.device_get(self.variables["params"]["head"]))
         split = Split.from_arrays(pixels, np.zeros(len(pixels), np.int32))
-        features = np.stack([self.features_of(split, window) for window in windows])
+        features = np.stack([self.backbone.features(split, window) for window in windows])
         return head.probabilities(features, self.temperature).astype(np.float32)
 
 
@@ -88,9 +79,9 @@ def check_head(plan: Plan) -> None:
 def fit_head(plan: Plan, net: FrozenNet) -> tuple[FrozenNet, metrics.Sums]:
     """The net with a head that minimises the loss, and its scores on the training images."""
     train, val = plan.data.train, plan.data.val
-    features = net.features_of(train)
+    features = net.backbone.features(train)
     fits = _fits(plan, features)
-    penalty, head = _choose(fits, net.features_of(val), val.labels) if val else next(fits)
+    penalty, head = _choose(fits, net.backbone.features(val), val.labels) if val else next(fits)
     logger.info("Head: fitted on %s images, with the penalty %g", f"{len(train):,}", penalty)
 
     head = parallel.from_first_host(head)  # their processors may round differently

@@ -56,7 +56,7 @@ def test_another_optimizer_or_schedule_drops_the_recipes_options_for_its_own():
         resolve(config)
 
 
-@pytest.mark.parametrize("name", all_recipes())
+@pytest.mark.parametrize("name", list(all_recipes()))
 def test_a_shipped_recipe_sets_nothing_in_vain(name):
     config = cifar_jax.get_config(name)
     assert flatten(resolve(config)) == flatten(config) or not config.train.epochs
