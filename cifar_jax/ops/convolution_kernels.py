@@ -18,6 +18,7 @@ from cifar_jax.ops.tiles import Windows, flat
 
 BLOCK_BYTES = 400_000  # of a task's rows and sums, for a second-level cache of 1 MB
 FEWEST_TILES = 48  # in a task of a wide layer: each task reads all the weights
+WORDS_OF_TILES = 32  # that the weight gradient transforms at a time
 DEPTH_STEP = 128  # words of depth at a time, so that the weights stay in the first cache
 
 
@@ -210,6 +211,8 @@ class Forward(_Products):
             code.lanes,
         ):
             left = features - first - j if features % code.lanes else None
+            for pixel in method.coming_output(y, tile):
+                (pixel + (first + j)).prefetch()
             values = method.to_output([(sums + j + p * plane).load() for p in range(method.points)])
             for pixel, value in zip(flat(pixels), flat(values), strict=True):
                 (pixel + (first + j)).store(value, left)
@@ -255,7 +258,7 @@ class WeightGradient(_Products):
 
         each = round_up(math.ceil(method.tiles / parts), pair)
         first, end = part * each, code.minimum(part * each + each, method.tiles)
-        steps = math.ceil(each / pair / math.ceil(each / pair / 64))
+        steps = math.ceil(each / pair / math.ceil(each / pair / WORDS_OF_TILES))
         sides = [
             _Side(self, code, method.from_input, x + channel, channels, room, steps),
             _Side(self, code, method.from_output, dy + feature, features, panels * width, steps),

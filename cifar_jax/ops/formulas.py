@@ -13,6 +13,9 @@ from jax.extend.core import Literal
 
 from cifar_jax.ops.code import Code, Value
 
+# What these do to a single number of an unchanged type.
+_IDENTITIES = ("convert_element_type", "broadcast_in_dim", "reduce_sum", "stop_gradient", "copy")
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
@@ -55,7 +58,7 @@ def _terms(jaxpr: Any, inputs: list[Term]) -> list[Term]:
             results = _terms(getattr(inner, "jaxpr", inner), list(map(read, operands)))
         elif not kinds <= {((), "float32"), ((), "bool")}:
             continue
-        elif name in ("convert_element_type", "broadcast_in_dim", "stop_gradient", "copy"):
+        elif name in _IDENTITIES:
             same = operands[0].aval.dtype == equation.outvars[0].aval.dtype
             results = [read(operands[0]) if same else Term("?")]
         else:

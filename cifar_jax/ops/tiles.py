@@ -113,6 +113,9 @@ class Windows:
     def output_pixels(self, code: Code, y: Pointer, tile: Index) -> Grid:
         return [[y + tile * self.features]]
 
+    def coming_output(self, y: Pointer, tile: Index) -> list[Pointer]:
+        return []
+
     def to_output(self, values: list[Value]) -> Grid:
         """From the products at each point to a tile's pixels."""
         return [values]
@@ -128,7 +131,7 @@ class Winograd(Windows):
     """Winograd's convolution (Lavin and Gray, arXiv:1509.09308), for stride 1.
 
     Convolving is multiplying polynomials, and polynomials multiply point by point. So transform
-    tiles and kernel to their values at a few points, multiply there, and transform back. With 6x6
+    tiles and kernel to their values at a few points, multiply there, and transform basys.modules['cifar_jax.ops.convolution_kernels']. With 6x6
     points a 3x3 kernel yields a 4x4 tile for 36 products, where the direct sum takes 144.
     """
 
@@ -152,18 +155,23 @@ class Winograd(Windows):
     def from_input(
         self, code: Code, x: Pointer, tile: Index, count: int, rows: Pointer, plane: int
     ) -> None:
-        pixels = _pixels(x, tile, *self._axes[0], self.channels, code.zeros(count, x.dtype))
-        _transform_tile(code, self._axes[2], pixels, count, rows, plane)
+        _transform_tile(
+            code, self._axes[2], self._axes[0], self.channels, x, tile, count, rows, plane
+        )
 
     def from_output(
         self, code: Code, dy: Pointer, tile: Index, count: int, rows: Pointer, plane: int
     ) -> None:
-        pixels = _pixels(dy, tile, *self._axes[1], self.features, code.zeros(count, dy.dtype))
-        _transform_tile(code, self._axes[4], pixels, count, rows, plane)
+        _transform_tile(
+            code, self._axes[4], self._axes[1], self.features, dy, tile, count, rows, plane
+        )
 
     def output_pixels(self, code: Code, y: Pointer, tile: Index) -> Grid:
         discarded = code.scratch(self.features + LINE, y.dtype)
         return _pixels(y, tile, *self._axes[1], self.features, discarded)
+
+    def coming_output(self, y: Pointer, tile: Index) -> list[Pointer]:
+        return _coming(y, tile, *self._axes[1], self.features)
 
     def to_output(self, values: list[Value]) -> Grid:
         return list(_transform([matrix.T for matrix in self._axes[4]], values.__getitem__))
@@ -226,6 +234,14 @@ def _pixels(x: Pointer, tile: Index, height: Axis, width: Axis, depth: int, othe
     ]
 
 
+def _coming(x: Pointer, tile: Index, height: Axis, width: Axis, depth: int) -> list[Pointer]:
+    """The pixels that a later tile is the first to touch. The CPU cannot foresee their pattern."""
+    image, top, left = _corner(tile + (2 if depth > 64 else 4), height, width)
+    corner = x + ((image * height.size + top) * width.size + left) * depth
+    rows, columns = (range(a.window - a.stride, a.window) for a in (height, width))
+    return [corner + (i * width.size + j) * depth for i in rows for j in columns]
+
+
 def _copy(code: Code, source: Pointer, target: Pointer, count: int) -> None:
     """May write up to a vector too many, as zeros."""
     lanes = min(code.lanes * 4 // source.dtype.itemsize, 1 << (count - 1).bit_length())
@@ -237,10 +253,21 @@ def _copy(code: Code, source: Pointer, target: Pointer, count: int) -> None:
 
 
 def _transform_tile(
-    code: Code, matrices: Sequence[np.ndarray], pixels: Grid, count: int, rows: Pointer, plane: int
+    code: Code,
+    matrices: Sequence[np.ndarray],
+    axes: Sequence[Axis],
+    depth: int,
+    x: Pointer,
+    tile: Index,
+    count: int,
+    rows: Pointer,
+    plane: int,
 ) -> None:
-    sources = flat(pixels)
+    sources = flat(_pixels(x, tile, *axes, depth, code.zeros(count, x.dtype)))
+    coming = _coming(x, tile, *axes, depth)
     for start, left in code.vectors(count):
+        for pixel in coming:
+            (pixel + start).prefetch()
         lines = _transform(matrices, lambda i: (sources[i] + start).load(left))  # noqa: B023
         for point, value in enumerate(itertools.chain.from_iterable(lines)):
             (rows + start + point * plane).store(value)

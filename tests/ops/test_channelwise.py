@@ -48,7 +48,8 @@ def test_value_and_derivatives(name):
         return y, pull_back(normal(*SHAPE, seed=2)), jax.jvp(function, (x, b), tangents)[1]
 
     arguments = 3 * normal(*SHAPE), normal(37)
-    assert jax.jit(derivatives).lower(*arguments).as_text().count("@Channelwise_") >= 3
+    mapped = jax.pmap(derivatives).lower(*(argument[None] for argument in arguments))
+    assert mapped.as_text().count("@Channelwise_") >= 3
     assert_as_plain(derivatives, *arguments, tolerance=3e-5)
 
 
