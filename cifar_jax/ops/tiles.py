@@ -131,7 +131,7 @@ class Winograd(Windows):
     """Winograd's convolution (Lavin and Gray, arXiv:1509.09308), for stride 1.
 
     Convolving is multiplying polynomials, and polynomials multiply point by point. So transform
-    tiles and kernel to their values at a few points, multiply there, and transform basys.modules['cifar_jax.ops.convolution_kernels']. With 6x6
+    tiles and kernel to their values at a few points, multiply there, and transform back. With 6x6
     points a 3x3 kernel yields a 4x4 tile for 36 products, where the direct sum takes 144.
     """
 
