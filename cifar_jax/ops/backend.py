@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -42,6 +43,17 @@ def wants_plain(x: jax.Array, *parameters: jax.Array) -> bool:
         or kind.manual_axis_type.varying
         for kind in map(jax.typeof, (x, *parameters))
     )
+
+
+def unfused(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """`function(*arguments)`, which a CPU computes in a pass of its own.
+
+    XLA merges a chain of passes into one, even where that repeats the first for every use of its
+    result. A call that is not inlined stops that; `lax.optimization_barrier` does not.
+    """
+    if jax.default_backend() != "cpu":
+        return function(*arguments)
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
 
 
 def stored(target: machine.Machine, dtype: DTypeLike) -> np.dtype:
