@@ -14,7 +14,7 @@ from scipy.special import log_softmax, softmax
 FOLDS = 10
 LEAST_ODDS = 3  # of another class against the given one
 LEAST_DEVIATIONS = 3.5  # the usual bound on a score scaled by the median absolute deviation
-MOST_SHARE_OF_MEDIAN = 0.25
+MOST_SHARE_OF_MEDIAN = 1 / 3
 _SCORES_AT_ONCE = 2**22
 
 
