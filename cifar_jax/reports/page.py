@@ -1,6 +1,5 @@
 """A run's report.html: gathers what each section shows. run.html lays it out."""
 
-import contextlib
 import logging
 from pathlib import Path
 from typing import Any
@@ -112,12 +111,16 @@ def _records(document: Document, folder: RunFolder) -> dict[str, Any]:
 
 def _still_valid(kept: Scored | None, run: Run) -> Scored | None:
     """The answers from the end of training, if the data can be read and is as it was then."""
+    if not kept:
+        return None
     folder = run.member_folders[0]
-    with contextlib.suppress(UserError):
-        data = kept and load_own(run.config.data.source, folder.decoding(), run.config.data)
-        if data and data.fingerprint == folder.record()["fingerprints"]["data.source"]:
-            return kept
-    return None
+    try:
+        data = load_own(run.config.data.source, folder.decoding(), run.config.data)
+    except UserError:
+        return None
+    names = {name for split in data.splits.values() for name in split.names()}
+    same_pictures = data.fingerprint == folder.record()["fingerprints"]["data.source"]
+    return kept if same_pictures and names.issuperset(kept.names) else None
 
 
 def _occluded(document: Document, run: Run, scored: Scored) -> list[dict[str, Any]]:
