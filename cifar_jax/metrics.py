@@ -43,7 +43,7 @@ def sums(ranks: Any, losses: Any, weights: Any) -> Sums:
     )
 
 
-def means(totals: Sums | Sequence[float]) -> dict[str, float]:
+def means(totals: Sums) -> dict[str, float]:
     count, loss, correct, top5_correct = map(float, totals)
     return {
         "loss": loss / count,
@@ -179,39 +179,3 @@ def _mean_interval(values: np.ndarray, most: float) -> Interval:
 def _around(centre: float, standard_error: float, most: float) -> Interval:
     reach = Z_95 * standard_error
     return float(max(centre - reach, 0)), float(min(centre + reach, most))
-
-
-# OLD, until training/losses.py has them:
-def prediction_sums(probabilities: Any, labels: Any) -> Any:
-    return np.array(Outcomes.of(probabilities, labels).sums())
-
-
-def scores(probabilities: Any, labels: Any) -> Any:
-    return Outcomes.of(probabilities, labels).scores()
-
-
-def soft_targets(labels: Any, num_classes: int) -> Any:
-    """int [N] to float32 [N, C]: one-hot, or uniform for a negative example (label -1)."""
-    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
-
-    return jnp.where(labels[:, None] < 0, 1 / num_classes, jax.nn.one_hot(labels, num_classes))
-
-
-def objective(logits: Any, targets: Any, *, name: str, label_smoothing: float = 0.0) -> Any:
-    """Each example's loss, [N], from logits and soft targets, both [N, C]."""
-    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
-
-    targets = optax.smooth_labels(targets, label_smoothing)
-    if name == "squared_error":
-        return optax.squared_error(jax.nn.softmax(logits), targets).mean(-1)
-    return optax.softmax_cross_entropy(logits, targets)
-
-
-def batch_sums(logits: Any, targets: Any, mask: Any) -> Any:
-    """[count, cross-entropy, top-1 hits, top-5 hits], summed over the rows of `mask`."""
-    import jax, jax.numpy as jnp, optax  # noqa  # fmt: skip
-
-    ranks = rank(logits, targets.argmax(-1))
-    loss = optax.softmax_cross_entropy(logits, targets)
-    rows = jnp.stack([jnp.ones_like(loss), loss, ranks < 1, ranks < 5])
-    return jnp.where(mask, rows, 0).sum(-1)

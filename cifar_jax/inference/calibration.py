@@ -58,10 +58,11 @@ def fingerprint(variables: Mapping[str, Any]) -> int:
 
 def trained_views(views: Views, augment: ConfigDict) -> Views:
     """`views`, less the mirror images or the moved windows if training showed none."""
-    in_windows = augment.views != "plain"
-    mirrors = augment.flip != "none" or in_windows or (augment.flip_vertical and augment.rotate)
-    moves = augment.pad or augment.random_crop or augment.zoom < 1 or augment.trivial
-    if not (moves or augment.views not in ("plain", "mirror") or views.name == "plain"):
+    turns_over = augment.flip_vertical and augment.rotate  # together they mirror too
+    mirrors = augment.flip != "none" or augment.views != "plain" or turns_over
+    shifts = augment.pad or augment.random_crop or augment.views not in ("plain", "mirror")
+    moves = shifts or augment.trivial or min(augment.zoom, augment.resized_crop) < 1
+    if not moves and views.name != "plain":
         views = dataclasses.replace(views, name="mirror")
     return dataclasses.replace(views, mirrored=views.mirrored and bool(mirrors))
 

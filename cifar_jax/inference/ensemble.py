@@ -69,9 +69,6 @@ class Member(NamedTuple):
     folder: "RunFolder | None" = None
     config: "ConfigDict | None" = None
 
-    def __getattr__(self, name):  # type: ignore  # OLD
-        return getattr(self.backend, name)
-
 
 def combine(answers: Iterable[Answers], rule: str) -> Any:
     """Several models' answers to float32 [N, C] that sums to 1, by "mean" or "median".

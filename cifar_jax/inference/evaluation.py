@@ -181,11 +181,3 @@ def _take(shares: Sequence[_Share], places: np.ndarray) -> np.ndarray:
         own, indices = share.among(np.asarray(places))
         pictures[own] = fit_images(share.images.take(indices), size)
     return pictures
-
-
-def default_split(run: Run, data: str | None = None) -> str:  # OLD
-    return held_out(run.member_folders, run.classes, data).name
-
-
-def load_split(run: Run, name: str, data: str | None = None) -> Split:  # OLD
-    return held_out(run.member_folders, run.classes, data, name).splits[run.decodings[0]]

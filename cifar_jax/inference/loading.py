@@ -15,9 +15,9 @@ from cifar_jax.inference.ensemble import Member, Views
 from cifar_jax.inference.net import Net, build_model
 from cifar_jax.models import named_code
 from cifar_jax.parallel import Devices
+from cifar_jax.runs import probes
 from cifar_jax.runs.checkpoints import Checkpoints
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.pictures import decoding_of
 from cifar_jax.transforms.preprocess import Preprocess
 
 logger = logging.getLogger(__name__)
@@ -53,16 +53,13 @@ def calibrated(member: Member) -> Member:
         views = dataclasses.replace(views, name=saved.views, mirrored=saved.mirrored)
         if saved.weights == fingerprint(net.variables):  # else it is another epoch's
             temperature = saved.temperature
-    elif folder.record()["format_version"] == 1:
-        views = Views(config.predict.views, confident=config.predict.confident)
     return member._replace(backend=dataclasses.replace(net, temperature=temperature), views=views)
 
 
 def recipe_views(config: ConfigDict) -> Views:
     """The views to use before any has been tried on held-out images."""
     views = Views(config.predict.views, confident=config.predict.confident)
-    choose = config.predict.get("choose_views", True)
-    return trained_views(views, config.augment) if choose else views
+    return trained_views(views, config.augment) if config.predict.choose_views else views
 
 
 def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
@@ -88,13 +85,14 @@ def _load_net(
 ) -> Net:
     record, dtype = folder.record(), devices.dtype(config.precision)
     class_names = tuple(record["class_names"])
+    model = build_model(config, len(class_names), dtype, record.get("architecture"))
+    probes.check_model(folder, model, input_size(config))
     return Net(
-        model=build_model(config, len(class_names), dtype, record.get("architecture")),
+        model=model,
         variables=Checkpoints(folder.path, config.train.select).weights(checkpoint),
         preprocess=Preprocess.restore(folder.preprocess_arrays(), **config.preprocess),
         class_names=class_names,
-        decoding=decoding_of(folder),
+        decoding=folder.decoding(),
         input_size=input_size(config),
         devices=devices,
-        config=config,  # OLD
     )

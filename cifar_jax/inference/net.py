@@ -55,14 +55,6 @@ class Net:
     input_size: int
     devices: Devices
     temperature: float = 1.0
-    config: Any = None  # OLD
-
-    @property  # OLD
-    def fitted(self) -> Preprocess:
-        return self.preprocess
-
-    def view_probabilities(self, pixels: Any, views: str) -> Any:  # OLD
-        return Views(views).ask(self, pixels)
 
     @property
     def image_size(self) -> int:

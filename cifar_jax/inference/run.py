@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cifar_jax.config.settings import check
-from cifar_jax.data import Decoding, Unreadable, fit_images, match_classes, read_images  # noqa: F401  # OLD
+from cifar_jax.data import Decoding, Unreadable, fit_images, read_images
 from cifar_jax.data.images import as_batch, is_fitted
 from cifar_jax.errors import UserError
 from cifar_jax.files import local_path

@@ -29,34 +29,12 @@ Summary = dict[str, Any]
 
 
 def of_run(
-    run: Any,
-    progress: Any = None,
-    old: Any = None,
-    *,
-    val: Any = None,
-    test: Any = None,
-    facts: Any = None,
+    run: Run, *, val: Split | None, test: Split | None, facts: Summary
 ) -> tuple[Summary, Evaluation | None]:
     """Calibrate a run that has finished training, and score it as `evaluate` will.
 
     Gives the summary, which ends with `facts`, and the evaluation that the report shows.
     """
-    if old:  # OLD
-        from cifar_jax.runs.history import best_epoch
-
-        plan, run = run, old
-        val, test = plan.data.val, plan.data.test
-        best = best_epoch(progress.scored, plan.config.train.select) if progress.scored else {}
-        facts = {
-            "best_epoch": best.get("epoch"),
-            "train_seconds": progress.train_seconds,
-            "compile_seconds": progress.compile_seconds,
-            "epochs": len(progress.history),
-            "step": progress.step,
-            "parameters": plan.parameters,
-            "devices": str(plan.method.devices),
-            "precision": np.dtype(plan.method.model.dtype).name,
-        }
     run = _calibrate(run, val)
     (member,) = run.members
     on_val = evaluate_split(run, "val", val) if val else None
@@ -100,7 +78,7 @@ def _calibrate(run: Run, val: Split | None) -> Run:
     settings = run.config.predict
     views, temperature = recipe_views(run.config), 1.0
     reason = "Training never showed the others"
-    choose = settings.get("choose_views", True) and str(views) != "plain"
+    choose = settings.choose_views and str(views) != "plain"
     if val and (choose or settings.calibrate):
         answers, labels = calibration.held_out_answers(net, views, val)
         if choose:

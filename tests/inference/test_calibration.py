@@ -10,6 +10,7 @@ from tiny import tiny_config
 
 import cifar_jax
 from cifar_jax import metrics
+from cifar_jax.config.tree import fill_in
 from cifar_jax.data import Split
 from cifar_jax.inference import calibration
 from cifar_jax.inference.ensemble import Answers, Views, combine
@@ -104,7 +105,7 @@ def arrow_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arrows")
     write_npz(folder / "arrows.npz", arrows(302), test=arrows(40, seed=1))
     config = tiny_config({"data.source": folder / "arrows.npz", "train.epochs": 1})
-    config.predict.views = "mirror"  # as a recipe has it
+    fill_in(config, "predict.views", "mirror")  # as a recipe has it
     return cifar_jax.train(config, folder / "run")
 
 

@@ -1,6 +1,4 @@
 import dataclasses
-import json
-import shutil
 
 import numpy as np
 import pytest
@@ -8,10 +6,10 @@ from datasets import pixels, write_image
 from PIL import Image
 from predictions import NumPyBackend, edited
 from scipy.special import softmax
-from tiny import ROOT, tiny_config
+from tiny import tiny_config
 
 import cifar_jax
-from cifar_jax.config import recipes
+from cifar_jax.config import overrides
 from cifar_jax.data import Decoding
 from cifar_jax.errors import UserError
 from cifar_jax.inference import net
@@ -136,22 +134,10 @@ def test_code_in_a_models_option_is_not_imported_unasked(folder, tmp_path):
 
 def test_loading_imports_a_users_model_only_when_named(tmp_path, images):
     config = tiny_config({"train.max_steps": 2})
-    recipes.override(config, {"model.name": "own_models:Plain"})
+    overrides.override(config, {"model.name": "own_models:Plain"})
     expected = cifar_jax.train(config, tmp_path).predict(images)
     with pytest.raises(UserError, match="--model=own_models:Plain"):
         cifar_jax.load(tmp_path)
     run = cifar_jax.load(tmp_path, model="own_models:Plain")
     np.testing.assert_array_equal(run.predict(images), expected)
     assert run.features(images).shape == (103, 16)
-
-
-@pytest.mark.parametrize(
-    "kept", sorted((ROOT / "tests/released").glob("format-*")), ids=lambda p: p.name
-)
-def test_a_released_run_predicts_the_same_and_resumes(kept, images, tmp_path):
-    run = cifar_jax.load(shutil.copytree(kept / "run", tmp_path / "run"))
-    expected = json.loads((kept / "probabilities.json").read_text())
-    np.testing.assert_allclose(run.predict(images[: len(expected)]), expected, atol=1e-4)
-    before = run.history
-    run.config.train.max_steps = 0
-    assert cifar_jax.train(run.config, tmp_path / "run").history[:-1] == before
