@@ -27,6 +27,8 @@ class Unreadable(NamedTuple):
     position: int  # among the images that were given
     name: str
     message: str  # names the file, the cause and the remedy
+    split: str = ""  # These two are known for a dataset's images only.
+    label: int = -1
 
 
 class UnreadableImages(UserError):

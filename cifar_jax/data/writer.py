@@ -91,7 +91,8 @@ class Writer:
             if isinstance(picture, str):
                 if self._stamp(example) == NO_STAMP:  # Its path, if any, is a temporary one.
                     picture = picture.replace(name_of(example.path), example.name, 1)
-                self.unreadable.append(Unreadable(position, example.name, picture))
+                place = example.split, int(example.label)
+                self.unreadable.append(Unreadable(position, example.name, picture, *place))
                 continue
             entry = (self._appender.count, example.label, example.group, example.name)
             added.setdefault(example.split, []).append(entry)

@@ -15,7 +15,7 @@ from cifar_jax.data.families import NO_PICTURES, pictures_in, relatives
 from cifar_jax.data.loading import load_other
 from cifar_jax.errors import UserError
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.pictures import Pictures, decoding_of, pictures_of
+from cifar_jax.runs.pictures import Pictures, pictures_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def held_out(
         settings["unreadable"] = "skip"
     source = settings["source"] if data is None else data
     try:
-        datasets = _load(source, [decoding_of(folder) for folder in folders], settings)
+        datasets = _load(source, [folder.decoding() for folder in folders], settings)
     except UserError as error:
         if data is None and Path(source).is_absolute() and not Path(source).exists():
             raise MissingData(f"The run's data, {source}, is gone. Name it with --data.") from error

@@ -47,7 +47,7 @@ def pictures_of(
     Format 1 kept none, so it is worked out from that run's data, which may have moved to `data`.
     """
     path = folder.path / FILE_NAME
-    if not path.exists() and decoding_of(folder).is_format_1:
+    if not path.exists() and folder.decoding().is_format_1:
         return _work_out(folder, data, descendants)
     try:
         with np.load(path) as arrays:
@@ -62,25 +62,15 @@ def inherited_from(parent: str, data: Any = None, descendants: tuple[Path, ...] 
     return np.unique(np.concatenate([record.trained for record in records]))
 
 
-def decoding_of(folder: RunFolder) -> Decoding:
-    record = folder.record()
-    if "decoding" in record:
-        return Decoding.from_json(record["decoding"])
-    return Decoding.format_1(record["data"]["image_size"])
-
-
 def _work_out(folder: RunFolder, data: Any, descendants: tuple[Path, ...]) -> Pictures:
-    config, rule = folder.config(), decoding_of(folder)
+    config, rule = folder.config(), folder.decoding()
     extra = [more.train for more in _loadable([config.data.extra], rule)]
-    inherited, lineage = NO_PICTURES, (*descendants, folder.path.resolve())
-    if config.init_from and Path(config.init_from).is_dir() and lineage[-1] not in descendants:
-        inherited = inherited_from(config.init_from, data, lineage)
+    inherited, itself = NO_PICTURES, folder.path.resolve()
+    # A parent may have been deleted since, or overwritten by its own descendant.
+    if config.init_from and RunFolder(config.init_from).has_record() and itself not in descendants:
+        inherited = inherited_from(config.init_from, data, (*descendants, itself))
 
-    # TODO(pixels): drop the second rule once training writes format 2.
-    for dataset in (
-        *_loadable([config.data.source], Decoding(rule.image_size)),
-        *_loadable([config.data.source, data], rule),
-    ):
+    for dataset in _loadable([config.data.source, data], rule):
         if dataset.fingerprint == folder.record()["fingerprints"]["data.source"]:
             divided = split_dataset(dataset, **split_settings(config))
             return Pictures(pictures_in(divided.train, *extra), pictures_in(divided.val), inherited)

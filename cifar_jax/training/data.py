@@ -13,7 +13,7 @@ from cifar_jax.data.loading import load_other, load_own
 from cifar_jax.data.splits import apart, unseen
 from cifar_jax.errors import UserError
 from cifar_jax.runs.folder import RunFolder
-from cifar_jax.runs.pictures import Pictures, decoding_of, inherited_from, pictures_of
+from cifar_jax.runs.pictures import Pictures, inherited_from, pictures_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +80,9 @@ def divide(reading: Reading, config: ConfigDict, resumed: RunFolder | None = Non
 
 
 def _holds_format_1(workdir: RunFolder) -> bool:
-    runs = [run for run in (workdir, *workdir.leaves()) if (run.path / "config.json").is_file()]
     try:
-        return bool(runs) and decoding_of(runs[0]).is_format_1
-    except UserError:  # It is no run. Claiming the folder will say so.
+        return workdir.leaves()[0].decoding().is_format_1
+    except UserError:  # It holds no run, or none that can be resumed.
         return False
 
 

@@ -78,6 +78,7 @@ def test_unreadable_files_are_named_together_and_the_decoding_is_kept(tmp_path, 
             load_dataset(tmp_path, 8)
     data = load_dataset(tmp_path, 8, unreadable="skip")
     assert [file.name for file in data.unreadable] == broken
+    assert [file.label for file in data.unreadable] == [0, 0, 1]
     np.testing.assert_array_equal(pixels(data.train), IMAGES[[2, 4, 6, 8, 1, 3, 7, 9, 11]])
     assert data.train.labels.tolist() == [0] * 4 + [1] * 5
     for name in broken:

@@ -54,7 +54,7 @@ def start(path, source, arrays=None, **changes):
     data.pictures.save(RunFolder(path))
     facts = {"decoding": data.decoding.to_json(), "fingerprints": data.fingerprints}
     (path / "config.json").write_text(
-        json.dumps({**config.to_dict(), **facts, "format_version": 1})
+        json.dumps({**config.to_dict(), **facts, "format_version": 2})
     )
     return data
 
