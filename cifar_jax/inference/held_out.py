@@ -13,6 +13,7 @@ from cifar_jax.data import Dataset, Decoding, MissingData, Split, match_classes
 from cifar_jax.data.dataset import NEGATIVE
 from cifar_jax.data.families import NO_PICTURES, pictures_in, relatives
 from cifar_jax.data.loading import load_other
+from cifar_jax.data.sources.packed import archive_around
 from cifar_jax.errors import UserError
 from cifar_jax.runs.folder import RunFolder
 from cifar_jax.runs.pictures import Pictures, pictures_of
@@ -54,7 +55,7 @@ def held_out(
     try:
         datasets = _load(source, [folder.decoding() for folder in folders], settings)
     except UserError as error:
-        if data is None and Path(source).is_absolute() and not Path(source).exists():
+        if data is None and _is_gone(Path(source)):
             raise MissingData(f"The run's data, {source}, is gone. Name it with --data.") from error
         raise
     dataset = next(iter(datasets.values()))
@@ -83,6 +84,10 @@ def labelled(
     choices = _choices(datasets[rules[0]], [record] * len(rules), folds=False)
     name = _choose(choices, split, False, data)
     return _gather(name, choices[name], datasets, class_names)
+
+
+def _is_gone(path: Path) -> bool:
+    return path.is_absolute() and not (path.exists() or archive_around(path))
 
 
 def _load(

@@ -193,15 +193,30 @@ def test_one_reading_serves_every_fold(photos):
     assert sorted(vals[0] + vals[1]) == list(range(40))
 
 
-def test_a_run_of_format_1_keeps_its_division():
-    folder = RunFolder(Path(__file__).parents[1] / "released" / "format-1" / "run")
-    config = folder.config()
+def test_a_run_of_format_1_keeps_its_division_and_is_scored_honestly(photos, run):
+    """The numbers are those that the code of format 1 gave for this folder."""
+    config = configured(write(photos, range(0, 40, 3), ".bmp"))
+    record = {
+        **config.to_dict(),
+        "format_version": 1,
+        "fingerprints": {"data.source": "06a7b7125f4781cf"},
+    }
+    run.mkdir()
+    (run / "config.json").write_text(json.dumps(record))
+    folder, rule = RunFolder(run), Decoding.format_1(4)
     data = divide(read_data(config, resumed=folder), config, folder)
-    assert data.decoding == Decoding.format_1(8)
-    assert data.fingerprints == folder.record()["fingerprints"]
-    val = held_out([folder], data.class_names, split="val").splits[data.decoding]
-    assert val.names() == data.val.names()
-    assert val.names()[:8] == ["0", "4", "12", "20", "26", "27", "29", "30"]
+    assert (data.decoding, data.fingerprints) == (rule, record["fingerprints"])
+    held = [6, 6, 14, 16, 24, 26, 38, 9, 17, 19, 23, 31, 35, 37]
+    assert sorted(shown(data.train) + held) == sorted([*range(40), *range(0, 40, 3)])
+    honest = [number for number in held if number not in shown(data.train)]
+    assert 0 < len(honest) < len(held)
+    assert shown(data.val) == shown(held_out([folder], CLASSES).splits[rule]) == honest
+
+    moved = photos.rename(photos.with_name("moved"))
+    assert shown(held_out([folder], CLASSES, moved).splits[rule]) == honest
+    write(moved.rename(photos), [40])
+    with pytest.raises(UserError, match="trained on every image"):
+        held_out([folder], CLASSES, split="val")
 
 
 def random_source(random, name, splits):
