@@ -1,7 +1,9 @@
-"""Time training and prediction beside PyTorch, and print a Markdown table."""
+"""Time training and prediction beside PyTorch at the same precision, and print a Markdown table."""
 
 import argparse
 import functools
+import os
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +18,13 @@ from cifar_jax.files import write_json
 
 OURS = "cifar_jax"
 TASKS = ("train", "predict1", "predict")
+# Each library reads its limit when it starts.
+AVX2 = {
+    "CIFAR_JAX_KERNELS": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 
 
 class Family(NamedTuple):
@@ -37,6 +46,11 @@ FAMILIES = {
     "wrn": Family("wrn", 16, (64, 2048)),
     "sprint": Family("fast94", large_batch=(256, 4096)),
 }
+# These download their weights, so they run only when named. `backbones.py` says what they are.
+PRETRAINED = {
+    name: Family("photos:finetune", 16, (32, 512), places=True)
+    for name in ("timm_resnet18", "timm_resnet50", "timm_convnext_tiny", "timm_dinov2_small")
+}
 
 
 class Row(NamedTuple):
@@ -44,17 +58,19 @@ class Row(NamedTuple):
     task: str
     batch: int
     reduced: bool  # whether the batch is below the recipe's
-    images_per_second: dict[str, float]  # ours, PyTorch's defaults, then its other modes
+    images_per_second: dict[str, float]  # ours, then PyTorch's modes
 
-    def ratio(self, *, best: bool) -> float:
-        own, *theirs = self.images_per_second.values()
-        return own / (max(theirs) if best else theirs[0])
+    def best_mode(self) -> str:
+        return max(list(self.images_per_second)[1:], key=self.images_per_second.__getitem__)
+
+    def ratio(self) -> float:
+        return self.images_per_second[OURS] / self.images_per_second[self.best_mode()]
 
 
 def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
-    from benchmarks import ours, torch_nets, torch_steps
+    from benchmarks import backbones, ours, torch_nets, torch_steps
 
-    family, platform = FAMILIES[name], ours.one_device().platform
+    family, platform = (FAMILIES | PRETRAINED)[name], ours.one_device().platform
     on_cpu = platform == "cpu"
     if family.places:
         source = random_images(size=128, classes=100, count=512)
@@ -63,26 +79,35 @@ def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
     changes: dict[str, Any] = {"data.source": str(source), "precision": args.precision}
     if batch := args.batch or (on_cpu and family.cpu_batch):
         changes |= {"train.batch_size": batch, "train.accumulate": 1}
+    if backbone := backbones.BACKBONES.get(name):
+        changes |= {"model.name": backbone.name, "data.image_size": backbone.image_size}
+        changes |= {
+            "model.drop_path": 0.0,
+            "train.freeze_statistics": False,
+            "train.fit_head": False,
+        }
     training = ours.Training(family.recipe, changes)
 
     config, classes = training.config, len(training.plan.data.class_names)
     size = input_size(config)
-    net = torch_nets.create_net(**config.model, num_classes=classes, size=size)
-    if torch_nets.parameters(net) != training.parameters:
+    if backbone:
+        net = backbones.create_twin(backbone.name, size=size, num_classes=classes)
+    else:
+        net = torch_nets.create_net(**config.model, num_classes=classes, size=size)
+    if not backbone and torch_nets.parameters(net) != training.parameters:
         raise UserError(f"The two sides' {name} differ in size. Update benchmarks/torch_nets.py.")
     modes = torch_steps.modes(platform, training.precision, compiled=args.compile)
 
     def speeds(sides: dict[str, Work], images: int, stack: int = 1) -> dict[str, float]:
-        times = alternate(sides, seconds=args.seconds, rounds=args.rounds)
-        times[own] /= stack
+        times = alternate(sides, seconds=args.seconds, rounds=args.rounds, rivals=list(sides)[1:])
+        times[OURS] /= stack
         return {side: images / seconds for side, seconds in times.items()}
 
-    own = f"{OURS} {training.precision}"
     if "train" in args.tasks:
-        sides = {own: training.dispatches(training.feed())}
+        sides = {OURS: training.dispatches(training.feed())}
         for mode in modes:
             twin = torch_steps.Training(net, mode, flatten(config))
-            sides[f"PyTorch {mode}"] = twin.steps(training.batch_size, size, classes)
+            sides[str(mode)] = twin.steps(training.batch_size, size, classes)
         rates = speeds(sides, training.batch_size, training.stack)
         yield Row(name, "train", training.batch_size, bool(batch), rates)
 
@@ -91,51 +116,64 @@ def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
     if counts:
         run, plain = training.run(), training.views("plain")
         twins = {m: torch_steps.predictor(net, m, training.preprocess, plain, size) for m in modes}
-    for count in counts.values():
+    for task, count in counts.items():
         pixels = training.images.take(np.arange(count) % len(training.images))
-        sides = {own: repeated(functools.partial(run.predict, pixels))}
+        sides = {OURS: repeated(functools.partial(run.predict, pixels))}
         for mode, predict in twins.items():
-            sides[f"PyTorch {mode}"] = mode.work(functools.partial(predict, pixels))
-        yield Row(name, "predict", count, False, speeds(sides, count))
+            sides[str(mode)] = mode.work(functools.partial(predict, pixels))
+        yield Row(name, task, count, False, speeds(sides, count))
 
 
 def render(rows: Sequence[Row]) -> str:
-    worst = min(rows, key=lambda row: row.ratio(best=True))
+    worst = min(rows, key=Row.ratio)
     lines = [
         [
             row.model,
             row.task,
+            row.best_mode(),
             f"{row.batch}{'†' * row.reduced}",
-            *map(report.figure, row.images_per_second.values()),
-            f"{row.ratio(best=False):.2f}x",
-            ("**{:.2f}x (worst)**" if row is worst else "{:.2f}x").format(row.ratio(best=True)),
+            *(report.figure(row.images_per_second[side]) for side in (OURS, row.best_mode())),
+            ("**{:.2f}x (worst)**" if row is worst else "{:.2f}x").format(row.ratio()),
         ]
         for row in rows
     ]
-    header = ["Model", "Task", "Batch", *worst.images_per_second, "vs float32", "vs best"]
+    header = ["Model", "Task", "PyTorch's fastest mode", "Batch", OURS, "PyTorch", "Ratio"]
+    means = ", ".join(
+        f"{task} {statistics.geometric_mean(ratios):.2f}x"
+        for task in TASKS
+        if (ratios := [row.ratio() for row in rows if row.task == task])
+    )
     note = "Images a second." + " † Not the recipe's own batch." * any(r.reduced for r in rows)
-    return f"{report.table(header, lines, labels=2)}\n\n{note}"
+    return f"{report.table(header, lines, labels=3)}\n\n{note} Geometric means: {means}."
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.timing_parser(__doc__)
     add = parser.add_argument
-    add("--models", type=report.names_from(FAMILIES), default=FAMILIES, help=", ".join(FAMILIES))
+    names = FAMILIES | PRETRAINED
+    add("--models", type=report.names_from(names), default=FAMILIES, help=", ".join(names))
     add("--tasks", type=report.names_from(TASKS), default=TASKS, help=", ".join(TASKS))
     add("--compile", action="store_true", help="add torch.compile, with CUDA graphs on a GPU")
     add("--data", metavar="PATH", help="a source of 32x32 images (default: random ones)")
     add("--batch", type=report.above_zero(int), help="in place of each training and large batch")
-    add("--precision", default="auto", help="ours, and that of PyTorch's channels-last side")
+    add("--precision", default="auto", help="of both sides")
+    add("--avx2", action="store_true", help="hold both sides to AVX2, and so to float32")
     args = parser.parse_args(argv)
+    if args.avx2:
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip()
+        os.environ.update(AVX2, XLA_FLAGS=flags)
 
     from benchmarks import ours, torch_steps
 
-    facts: dict[str, Any] = {**report.machine(), "device": str(ours.one_device())}
+    facts: dict[str, Any] = {
+        **report.machine(),
+        "device": str(ours.one_device()) + ", held to AVX2" * args.avx2,
+    }
     rows: list[Row] = []
     for name in args.models:
         for row in measure(name, args):
             rows.append(row)
-            report.progress(f"{name} {row.task} {row.batch}: {row.ratio(best=True):.2f}x")
+            report.progress(f"{name} {row.task} {row.batch}: {row.ratio():.2f}x")
             if args.json:
                 write_json(args.json, {**facts, "rows": [row._asdict() for row in rows]})
         ours.free_memory()

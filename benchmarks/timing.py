@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 Name = TypeVar("Name")
@@ -27,14 +27,22 @@ def stopwatch(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def alternate(sides: Mapping[Name, Work], *, seconds: float, rounds: int) -> dict[Name, float]:
-    """Each side's median seconds for one repeat, over `rounds` turns of about `seconds`."""
+def alternate(
+    sides: Mapping[Name, Work], *, seconds: float, rounds: int, rivals: Collection[Name] = ()
+) -> dict[Name, float]:
+    """Each side's median seconds for one repeat, over `rounds` turns of about `seconds`.
+
+    Of `rivals` only the fastest matters, so those that fall far behind it stop early.
+    """
     for work in sides.values():
         work(1)  # compiles and allocates
     repeats = dict.fromkeys(sides, 1)
     samples: dict[Name, list[float]] = {name: [] for name in sides}
     for _ in range(1 + rounds):  # the first is dropped: the heap grows for a few steps
         for name, work in sides.items():
+            judged = name in rivals and len(samples[name]) > 1
+            if judged and min(samples[name]) > 1.25 * min(min(samples[r]) for r in rivals):
+                continue
             _wait_until_idle()
             # A turn that proves too short is only more warm-up.
             while (elapsed := _turn(work, repeats[name])) < seconds / 2:

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from benchmarks.backbones import fold_batch_norm
 from benchmarks.ours import RATE
 from benchmarks.timing import Work
 from cifar_jax.errors import UserError
@@ -62,7 +62,7 @@ class Mode(NamedTuple):
 
 
 def modes(platform: str, precision: str, *, compiled: bool) -> list[Mode]:
-    """PyTorch's defaults; then our precision and channels-last; then that, compiled."""
+    """All in `precision`: the default layout; then channels-last; then that, compiled."""
     device = "cpu" if platform == "cpu" else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError(
@@ -71,7 +71,7 @@ def modes(platform: str, precision: str, *, compiled: bool) -> list[Mode]:
         )
     torch.backends.cudnn.benchmark = True
     fast = Mode(device, precision, channels_last=True)
-    return [Mode(device), fast, *[fast._replace(compiled=True)] * compiled]
+    return [Mode(device, precision), fast, *[fast._replace(compiled=True)] * compiled]
 
 
 class Training:
@@ -141,6 +141,8 @@ class Training:
         if name == "adagrad":  # on CUDA it cannot be fused, and defaults to foreach
             fused = self.mode.device == "cpu" or None
             return [torch.optim.Adagrad(self.weights, RATE, weight_decay=decay, fused=fused)]
+        if name == "adamw":
+            return [torch.optim.AdamW(self.weights, RATE, fused=True)]
         return [{"nesterov": sgd, "momentum": sgd}[name](self.weights)]
 
 
@@ -174,7 +176,7 @@ def predictor(
     net: nn.Module, mode: Mode, fitted: Preprocess, views: ViewSet, size: int
 ) -> Callable[[np.ndarray], np.ndarray]:
     """uint8 [N, S, S, 3] to probabilities, with BatchNorm folded and the weights cast once."""
-    net = mode.place(_folded(copy.deepcopy(net).eval())).to(mode.dtype)
+    net = mode.place(fold_batch_norm(copy.deepcopy(net).eval())).to(mode.dtype)
     preprocess = preprocessor(fitted, mode.device)
     weighted = list(zip(views.windows.tolist(), views.weights.tolist(), strict=True))
 
@@ -216,15 +218,6 @@ def preprocessor(fitted: Preprocess, device: str) -> Callable[[torch.Tensor], to
         return (x.flatten(1) @ arrays["whitening"]).view(x.shape) if "whitening" in arrays else x
 
     return preprocess
-
-
-def _folded(net: nn.Module) -> nn.Module:
-    for layers in [module for module in net.modules() if isinstance(module, nn.Sequential)]:
-        for place, (first, second) in enumerate(itertools.pairwise(list(layers))):
-            if isinstance(first, nn.Conv2d) and isinstance(second, nn.BatchNorm2d):
-                layers[place] = nn.utils.fuse_conv_bn_eval(first, second)
-                layers[place + 1] = nn.Identity()
-    return net
 
 
 def free_memory() -> None:

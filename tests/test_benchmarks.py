@@ -127,14 +127,14 @@ def test_compare_runs_the_real_step_and_marks_the_worst_ratio(torch, tmp_path, c
     flags = ["--models=small_cnn", "--batch=2", "--rounds=1", "--seconds=0.001"]
     compare.main([*flags, "--tasks=train,predict1", f"--json={tmp_path / 'table.json'}"])
     rows = [compare.Row(**row) for row in json.loads((tmp_path / "table.json").read_text())["rows"]]
-    assert [(row.task, row.batch) for row in rows] == [("train", 2), ("predict", 1)]
+    assert [(row.task, row.batch) for row in rows] == [("train", 2), ("predict1", 1)]
     (marked,) = [line for line in capsys.readouterr().out.splitlines() if "worst" in line]
-    assert f"| {min(rows, key=lambda row: row.ratio(best=True)).task} |" in marked
+    assert f"| {min(rows, key=compare.Row.ratio).task} |" in marked
 
 
 def test_ratios_above_one_always_favour_this_project():
-    row = compare.Row("vgg", "train", 1, False, {"ours": 60, "float32": 20, "bfloat16": 40})
-    assert (row.ratio(best=False), row.ratio(best=True)) == (3, 1.5)
+    row = compare.Row("vgg", "train", 1, False, {compare.OURS: 60, "eager": 20, "compiled": 40})
+    assert (row.best_mode(), row.ratio()) == ("compiled", 1.5)
     rows = [interfaces.Row("a", "s", 1, "peer", 4), interfaces.Row("b", "images/s", 1, "peer", 4)]
     assert [line.split()[-2] for line in interfaces.render(rows).splitlines()[2:]] == [
         "4.00x",

@@ -23,6 +23,8 @@ Api = enum.IntEnum(
 LIST_LENGTH, LIST_ITEMS, BUFFER_DATA, EXTENSION_KIND, EXTENSION_METADATA = 2, 4, 3, 1, 3
 # Our own record of one call, which the last thread to leave frees.
 Job = enum.IntEnum("Job", "NEXT DONE HOLDERS FUTURE API TASK TASKS SCRATCH BUFFERS", start=0)
+# A block of scratch memory that is kept between calls, for one thread at a time.
+Slot, SLOTS = enum.IntEnum("Slot", "TAKEN SIZE BLOCK", start=0), 509
 
 
 def shared_module(machine: Machine) -> str:
@@ -92,30 +94,59 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
 
 
 def _work(code: Code, job: Value) -> None:
-    tasks, index = _get(job, Job.TASKS), Variable(_add(job, Job.NEXT, 1))
+    tasks, index = _get(job, Job.TASKS), Variable(_atomic("add", job, Job.NEXT, 1))
     with code.when(index.get() < tasks):
-        block = code.call("i64", "malloc", _get(job, Job.SCRATCH) + LINE)
-        scratch, done = (block + (LINE - 1)) & -LINE, Variable(code.integer(0))
+        slot = _take_scratch(code, _get(job, Job.SCRATCH) + LINE)
+        scratch, done = (_get(slot, Slot.BLOCK) + (LINE - 1)) & -LINE, Variable(code.integer(0))
         for _ in code.repeat(lambda: index.get() < tasks):
             task = _get(job, Job.TASK).cast("inttoptr", "ptr").name
             code.emit(
                 "void", f"call void {task}({job + 8 * Job.BUFFERS}, {scratch}, {index.get()})"
             )
             done.set(done.get() + 1)
-            index.set(_add(job, Job.NEXT, 1))
-        code.call("void", "free", block)
-        with code.when((_add(job, Job.DONE, done.get()) + done.get()).equals(tasks)):
+            index.set(_atomic("add", job, Job.NEXT, 1))
+        _atomic("xchg", slot, Slot.TAKEN, 0)
+        with code.when((_atomic("add", job, Job.DONE, done.get()) + done.get()).equals(tasks)):
             _ask(_get(job, Job.API), Api.FULFIL, _get(job, Job.FUTURE))
-    with code.when(_add(job, Job.HOLDERS, -1).equals(1)):
+    with code.when(_atomic("add", job, Job.HOLDERS, -1).equals(1)):
         code.call("void", "free", job)
+
+
+def _take_scratch(code: Code, size: Value) -> Value:
+    """Claims a slot whose block has `size` bytes or more. In a used heap, `malloc` is too slow.
+
+    The search starts from the address of the stack, so a thread tends to get its own block again.
+    """
+    code.globals["slots"] = (
+        f"@slots = internal global [{SLOTS * LINE} x i8] zeroinitializer, align 64"
+    )
+    slots, number = (
+        Value(code, "ptr", "@slots").cast("ptrtoint", "i64"),
+        Variable(_stack(code) // 2**21),
+    )
+
+    def slot() -> Value:
+        return slots + number.get() % SLOTS * LINE
+
+    for _ in code.repeat(lambda: _atomic("xchg", slot(), Slot.TAKEN, 1).equals(1)):
+        number.set(number.get() + 1)
+    with code.when(_get(slot(), Slot.SIZE) < size):
+        code.call("void", "free", _get(slot(), Slot.BLOCK))
+        _set(slot(), Slot.BLOCK, code.call("i64", "malloc", size))
+        _set(slot(), Slot.SIZE, size)
+    return slot()
+
+
+def _stack(code: Code) -> Value:
+    """The address of five words on the stack."""
+    name = code.fresh()
+    code.entry.append(f"{name} = alloca [5 x i64]")
+    return Value(code, "ptr", name).cast("ptrtoint", "i64")
 
 
 def _ask(api: Value, function: int, *arguments: Index) -> Value:
     """Calls XLA, and returns the first argument, which it may have set. Errors are dropped."""
-    code = api.code
-    name = code.fresh()
-    code.entry.append(f"{name} = alloca [5 x i64]")
-    request = Value(code, "ptr", name).cast("ptrtoint", "i64")
+    code, request = api.code, _stack(api.code)
     for word, value in enumerate((16 + 8 * len(arguments), 0, *arguments)):
         _set(request, word, value)
     error = code.emit(
@@ -139,7 +170,7 @@ def _set(base: Value, word: Index, value: Index) -> None:
     base.code.emit("void", f"store {base.code.integer(value)}, {_address(base, word)}")
 
 
-def _add(base: Value, word: int, amount: Index) -> Value:
-    """Adds atomically, and returns the value before."""
-    text = f"atomicrmw add {_address(base, word)}, {base.code.integer(amount)} acq_rel"
+def _atomic(operation: str, base: Value, word: int, amount: Index) -> Value:
+    """Returns the value before."""
+    text = f"atomicrmw {operation} {_address(base, word)}, {base.code.integer(amount)} acq_rel"
     return base.code.emit("i64", text)
