@@ -12,7 +12,7 @@ from benchmarks.variants import Lists, Step, Variant
 from cifar_jax.cli import arguments
 from cifar_jax.config import input_size, recipes, resolve
 from cifar_jax.errors import UserError
-from cifar_jax.inference.classifier import build_model
+from cifar_jax.inference.net import build_model
 from cifar_jax.transforms.preprocess import fit_preprocess
 from cifar_jax.transforms.views import take_windows, view_set
 

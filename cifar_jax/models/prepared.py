@@ -39,6 +39,3 @@ def multiply(layer: nn.Module, function: Bilinear, x: jax.Array, kernel: jax.Arr
         return function(x, kernel)
     prepared = layer.variable(COLLECTION, "kernel", function.prepare, kernel, x.dtype)
     return function.forward_prepared(x, prepared.value).astype(x.dtype)
-
-
-prepared_kernels = __import__("contextlib").nullcontext  # Until inference has dropped it.
