@@ -60,17 +60,19 @@ class Outcomes(NamedTuple):
     confidence: np.ndarray  # the probability of the predicted class
     true_probability: np.ndarray
     ranks: np.ndarray
+    families: np.ndarray  # equal for copies of a picture, and within a group such as a patient
 
     @classmethod
     def of(cls, probabilities: np.ndarray, labels: np.ndarray) -> "Outcomes":
-        """From probabilities [N, C] and labels [N]."""
+        """From probabilities [N, C] and labels [N], of unrelated images."""
         true = probabilities[np.arange(len(labels)), labels]
         ranks = rank(probabilities, labels)
-        return cls(labels, probabilities.argmax(-1), probabilities.max(-1), true, ranks)
+        predicted, confidence = probabilities.argmax(-1), probabilities.max(-1)
+        return cls(labels, predicted, confidence, true, ranks, np.arange(len(labels)))
 
     @classmethod
-    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+    def join(cls, parts: Sequence["Outcomes"], families: np.ndarray) -> "Outcomes":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))._replace(families=families)
 
     @property
     def correct(self) -> np.ndarray:
@@ -95,8 +97,11 @@ class Outcomes(NamedTuple):
         }
 
     def intervals(self) -> dict[str, Interval]:
-        """A 95% interval for each score, if the images are an independent sample."""
-        totals, (hits, sizes) = self.sums(), self._by_class()
+        """A 95% interval for each score. Images of one family are taken to succeed together."""
+        related = np.unique(self.families, return_counts=True)[1]
+        worth = len(self.labels) / np.square(related).sum()  # of an image, in independent ones
+        totals = Sums(*(worth * total for total in self.sums()))
+        hits, sizes = (worth * counts for counts in self._by_class())
         # Each class gets a share of Agresti and Coull's imagined hits and misses, so that classes
         # without a mistake still add uncertainty.
         imagined = Z_95**2 / len(sizes)
@@ -104,11 +109,11 @@ class Outcomes(NamedTuple):
         error = np.sqrt((shares * (1 - shares) / (sizes + imagined)).sum()) / len(sizes)
         recall, low, high = (hits / sizes).mean(), *_around(shares.mean(), error, most=1)
         return {
-            "loss": _mean_interval(self.losses, most=np.inf),
+            "loss": _mean_interval(self.losses, totals.count, most=np.inf),
             "accuracy": proportion_interval(totals.correct, totals.count),
             "top5_accuracy": proportion_interval(totals.top5_correct, totals.count),
             "mean_class_recall": (float(min(low, recall)), float(max(high, recall))),
-            "calibration_error": _mean_interval(self._calibration_gaps(), most=1),
+            "calibration_error": _mean_interval(self._calibration_gaps(), totals.count, most=1),
         }
 
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
@@ -172,8 +177,8 @@ def _bin(confidence: np.ndarray, bins: int = 10) -> np.ndarray:
     return np.minimum(np.nan_to_num(confidence) * bins, bins - 1).astype(int)
 
 
-def _mean_interval(values: np.ndarray, most: float) -> Interval:
-    return _around(values.mean(), values.std() / np.sqrt(max(len(values) - 1, 1)), most)
+def _mean_interval(values: np.ndarray, count: float, most: float) -> Interval:
+    return _around(values.mean(), values.std() / np.sqrt(max(count - 1, 1)), most)
 
 
 def _around(centre: float, standard_error: float, most: float) -> Interval:

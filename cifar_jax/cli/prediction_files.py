@@ -103,7 +103,7 @@ def _all_classes(rows: Rows, class_names: Sequence[str]) -> Iterable[list[str]]:
 def _kaggle(rows: Rows, class_names: Sequence[str]) -> Iterable[list[str]]:
     yield ["id", "label"]
     for path, row in rows:
-        yield [submission_cell(path.stem), submission_cell(class_names[row.argmax()])]
+        yield [submission_cell(path.stem), submission_cell(class_names[int(row.argmax())])]
 
 
 def _write_leaderboard(
@@ -117,7 +117,7 @@ def _write_leaderboard(
 
 
 def _best(row: np.ndarray, top: int) -> np.ndarray:
-    return row.argmax(keepdims=True) if top == 1 else np.argsort(-row, kind="stable")[:top]
+    return row.argmax(0, keepdims=True) if top == 1 else np.argsort(-row, kind="stable")[:top]
 
 
 def _leaderboard_name(path: Path) -> str:

@@ -64,7 +64,7 @@ class Sample:
         elif (one := self._one_class(columns[0], class_names, positive)) is not None:
             classes = [one]
         else:
-            return lambda row: {columns[0]: submission_cell(class_names[row.argmax()])}
+            return lambda row: {columns[0]: submission_cell(class_names[int(row.argmax())])}
         return lambda row: dict(zip(columns, probability_cells(row[classes]), strict=True))
 
     def lines(self, rows: Rows, fill: Fill) -> Iterator[list[str]]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cifar_jax import metrics
 from cifar_jax.data import Decoding, Split, fit_images
+from cifar_jax.data.families import family_numbers
 from cifar_jax.errors import UserError
 from cifar_jax.inference.backend import CHUNK_OUTPUTS, chunks, metered
 from cifar_jax.inference.held_out import HeldOut, held_out, labelled
@@ -57,7 +58,8 @@ class Evaluation:
     @classmethod
     def of(cls, split: str, images: Split, probabilities: np.ndarray) -> "Evaluation":
         """From probabilities [N, C] that are at hand."""
-        outcomes = metrics.Outcomes.of(probabilities, images.labels)
+        parts = [metrics.Outcomes.of(probabilities, images.labels)]
+        outcomes = metrics.Outcomes.join(parts, family_numbers(images.origins, images.groups))
         return cls(split, images.names(), outcomes, lambda: [probabilities], images.take)
 
     @functools.cached_property
@@ -139,9 +141,11 @@ def _share_out(run: Run, splits: Mapping[Decoding, Split], scorers: np.ndarray) 
 
 def _evaluate(name: str, shares: Sequence[_Share]) -> Evaluation:
     count, classes = sum(len(share.places) for share in shares), len(shares[0].run.classes)
-    names, labels = np.empty(count, object), np.empty(count, np.int32)
-    for share in shares:
-        names[share.places], labels[share.places] = share.images.names(), share.images.labels
+    order = np.concatenate([share.places for share in shares]).argsort()
+    ids, labels, origins, groups = (
+        np.concatenate([getattr(share.images, column) for share in shares])[order]
+        for column in ("ids", "labels", "origins", "groups")
+    )
 
     def predict() -> Iterator[np.ndarray]:
         return metered(_predict(shares, count), count)
@@ -154,8 +158,8 @@ def _evaluate(name: str, shares: Sequence[_Share]) -> Evaluation:
             kept.append(chunk)
     return Evaluation(
         name,
-        names.tolist(),
-        metrics.Outcomes.join(outcomes),
+        list(map(str, ids.tolist())),
+        metrics.Outcomes.join(outcomes, family_numbers(origins, groups)),
         (lambda: kept) if kept else predict,
         functools.partial(_take, shares),
     )

@@ -70,6 +70,16 @@ def test_an_ensemble_is_scored_on_what_no_member_trained_on(tiny_run, folder, di
     assert result.names == digits.test.names()[50:]
 
 
+def test_copies_do_not_narrow_an_interval(images):
+    run = cifar_jax.Run.of(NumPyBackend(lambda x: x[:, 4, 3:5, 0] / 100))
+    once, thrice = (
+        evaluation.evaluate_split(run, "val", Split.from_arrays(images[rows], rows % 2))
+        for rows in (np.arange(6), np.arange(18) % 6)
+    )
+    for name, interval in once.intervals.items():
+        assert thrice.intervals[name] == pytest.approx(interval)
+
+
 def test_memory_does_not_grow_with_images_times_classes(monkeypatch):
     for module in (backend, evaluation):
         monkeypatch.setattr(module, "CHUNK_OUTPUTS", 2**16)
