@@ -1,14 +1,16 @@
 """What XLA calls: a handler of its foreign function interface (FFI).
 
-It shares a kernel's tasks out over XLA's own threads. Each thread takes the next task from a
-counter, and whichever completes the last one tells XLA through a future. No thread ever waits for
-another, so kernels on several devices can share one pool.
+It shares a kernel's tasks out over XLA's own threads. The tasks are cut into one run for each
+thread. A core always starts on the same run, so it meets the images that the last layer left in
+its cache, and then helps with the other runs. Whichever thread completes the last task tells XLA
+through a future. No thread ever waits for another, so several devices can share one pool.
 
 The numbers below count 64-bit words in the structures of jaxlib's `xla/ffi/api/c_api.h`, at
 version 0.3. Later minor versions only add to them.
 """
 
 import enum
+import sys
 
 from cifar_jax.ops.code import LINE, Code, Index, Value, Variable
 from cifar_jax.ops.machine import Machine
@@ -22,7 +24,9 @@ Api = enum.IntEnum(
 )
 LIST_LENGTH, LIST_ITEMS, BUFFER_DATA, EXTENSION_KIND, EXTENSION_METADATA = 2, 4, 3, 1, 3
 # Our own record of one call, which the last thread to leave frees.
-Job = enum.IntEnum("Job", "NEXT DONE HOLDERS FUTURE API TASK TASKS SCRATCH BUFFERS", start=0)
+Job = enum.IntEnum(
+    "Job", "DONE HOLDERS THREADS COUNTERS FUTURE API TASK TASKS SCRATCH BUFFERS", start=0
+)
 # A block of scratch memory that is kept between calls, for one thread at a time.
 Slot, SLOTS = enum.IntEnum("Slot", "TAKEN SIZE BLOCK", start=0), 509
 
@@ -73,19 +77,26 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
         api, context = _get(frame, Frame.API), _get(frame, Frame.CONTEXT)
         lists = [frame + 8 * Frame.OPERANDS, frame + 8 * Frame.RESULTS]
         operands, results = (_get(each, LIST_LENGTH) for each in lists)
-        job = code.call("i64", "malloc", 8 * (Job.BUFFERS + operands + results))
+        pool = _stack(code)
+        _set(pool, 0, 1)  # Stays so if XLA has no pool.
+        _ask(api, Api.THREADS, context, pool)
+        threads = code.maximum(1, code.minimum(_get(pool, 0), tasks))
+        future = _ask(api, Api.NEW_FUTURE, 0)
+        _set(frame, Frame.FUTURE, future)
+
+        first_counter = Job.BUFFERS + operands + results
+        job = code.call("i64", "malloc", 8 * first_counter + LINE * (threads + 1))
+        counters = job + 8 * first_counter + LINE
+        for word, field in enumerate(
+            (0, threads, threads, counters, future, api, task, tasks, scratch)
+        ):
+            _set(job, word, field)
         for each, first, count in zip(lists, (0, operands), (operands, results), strict=True):
             for i in code.range(0, count):
                 buffer = _get(_get(each, LIST_ITEMS), i)
                 _set(job, Job.BUFFERS + first + i, _get(buffer, BUFFER_DATA))
-
-        _set(job, Job.HOLDERS, 1)  # Stays so if XLA has no pool.
-        _ask(api, Api.THREADS, context, job + 8 * Job.HOLDERS)
-        threads = code.maximum(1, code.minimum(_get(job, Job.HOLDERS), tasks))
-        future = _ask(api, Api.NEW_FUTURE, 0)
-        _set(frame, Frame.FUTURE, future)
-        for word, field in enumerate((0, 0, threads, future, api, task, tasks, scratch)):
-            _set(job, word, field)
+        for run in code.range(0, threads):
+            _set(counters + LINE * run, 0, run * tasks // threads)
         for _ in code.range(1, threads):
             _ask(
                 api, Api.SCHEDULE, context, Value(code, "ptr", "@work").cast("ptrtoint", "i64"), job
@@ -94,20 +105,27 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
 
 
 def _work(code: Code, job: Value) -> None:
-    tasks, index = _get(job, Job.TASKS), Variable(_atomic("add", job, Job.NEXT, 1))
-    with code.when(index.get() < tasks):
-        slot = _take_scratch(code, _get(job, Job.SCRATCH) + LINE)
-        scratch, done = (_get(slot, Slot.BLOCK) + (LINE - 1)) & -LINE, Variable(code.integer(0))
-        for _ in code.repeat(lambda: index.get() < tasks):
-            task = _get(job, Job.TASK).cast("inttoptr", "ptr").name
-            code.emit(
-                "void", f"call void {task}({job + 8 * Job.BUFFERS}, {scratch}, {index.get()})"
-            )
+    tasks, threads, done = _get(job, Job.TASKS), _get(job, Job.THREADS), Variable(code.integer(0))
+    task, buffers = _get(job, Job.TASK).cast("inttoptr", "ptr").name, job + 8 * Job.BUFFERS
+    slot = _take_scratch(code, _get(job, Job.SCRATCH) + LINE)
+    scratch = (_get(slot, Slot.BLOCK) + (LINE - 1)) & -LINE
+    home = (
+        code.call("i32", "sched_getcpu").cast("zext", "i64")
+        if sys.platform == "linux"
+        else slot // LINE
+    )
+    for turn in code.range(0, threads):
+        run = (home + turn) % threads
+        counter, end = _get(job, Job.COUNTERS) + LINE * run, (run + 1) * tasks // threads
+        index = Variable(_atomic("add", counter, 0, 1))
+        for _ in code.repeat(lambda: index.get() < end):  # noqa: B023
+            code.emit("void", f"call void {task}({buffers}, {scratch}, {index.get()})")
             done.set(done.get() + 1)
-            index.set(_atomic("add", job, Job.NEXT, 1))
-        _atomic("xchg", slot, Slot.TAKEN, 0)
-        with code.when((_atomic("add", job, Job.DONE, done.get()) + done.get()).equals(tasks)):
-            _ask(_get(job, Job.API), Api.FULFIL, _get(job, Job.FUTURE))
+            index.set(_atomic("add", counter, 0, 1))
+    _atomic("xchg", slot, Slot.TAKEN, 0)
+    before = _atomic("add", job, Job.DONE, done.get())
+    with code.when((before < tasks) & (before + done.get()).equals(tasks)):
+        _ask(_get(job, Job.API), Api.FULFIL, _get(job, Job.FUTURE))
     with code.when(_atomic("add", job, Job.HOLDERS, -1).equals(1)):
         code.call("void", "free", job)
 
