@@ -1,6 +1,7 @@
 """The files that commands write, and the check that writing one destroys nothing."""
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -57,8 +58,9 @@ def check_output(
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise UserError(f"Cannot write {path}: {folder} is no writable folder. Use another path.")
     if path.exists():
-        for source, files in _data_files(runs, data):
-            _refuse_same_file(path, files, f"belongs to the data {source}")
+        with _silence():  # how the data would be read is no news to this command
+            for source, files in _data_files(runs, data):
+                _refuse_same_file(path, files, f"belongs to the data {source}")
         _refuse_label_table(path)
 
 
@@ -73,6 +75,15 @@ def text_output(path: Path | None) -> Iterator[TextIO]:
         draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as out,
     ):
         yield out
+
+
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _refuse_same_file(path: Path, files: Iterable[str | Path], role: str) -> None:

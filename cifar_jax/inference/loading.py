@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import cast
 
 from ml_collections import ConfigDict
 
@@ -13,6 +14,7 @@ from cifar_jax.errors import UserError
 from cifar_jax.inference.calibration import Calibration, fingerprint, trained_views
 from cifar_jax.inference.ensemble import Member, Views
 from cifar_jax.inference.net import Net, build_model
+from cifar_jax.inference.shared_backbone import share_backbone
 from cifar_jax.models import named_code
 from cifar_jax.parallel import Devices
 from cifar_jax.runs import probes
@@ -41,7 +43,10 @@ def load_members(
         _refuse_unnamed_code(leaf, config, trusted)
         net = _load_net(leaf, config, checkpoint, Devices.select(devices).local)
         members.append(calibrated(Member(net, Views(), leaf, config)))
-    return members
+    if not config.train.fit_head:
+        return members
+    nets = share_backbone([cast(Net, member.backend) for member in members])
+    return [member._replace(backend=net) for member, net in zip(members, nets, strict=True)]
 
 
 def calibrated(member: Member) -> Member:
