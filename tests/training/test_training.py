@@ -281,3 +281,10 @@ def test_a_net_whose_logits_have_died_stops_with_advice(tmp_path):
     with pytest.raises(UserError, match=r"(?s)units have died.*Lower optimizer\.learning_rate"):
         train(tmp_path, changes)
     assert len(RunFolder(tmp_path).history()) < 30
+
+
+def test_a_link_named_npz_trains_though_its_target_has_no_suffix(digits, tmp_path):
+    shutil.move(save_digits(tmp_path / "saved.npz", digits), tmp_path / "blob")
+    (tmp_path / "d.npz").symlink_to(tmp_path / "blob")
+    run = train(tmp_path / "run", {"data.source": tmp_path / "d.npz"})
+    assert cifar_jax.evaluate(run).scores["accuracy"] == run.summary["test_accuracy"] > 0.4
