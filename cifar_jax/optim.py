@@ -90,14 +90,16 @@ def muon(
         trace = optax.trace(momentum, nesterov=True)
         return optax.chain(trace, optax.scale(factor), optax.scale_by_learning_rate(rate))
 
-    orthogonalize = optax.contrib.scale_by_muon(
+    # With no steps of its own, this is Muon's momentum, scaled to the norm 1.
+    direction = optax.contrib.scale_by_muon(
         NEWTON_SCHULZ,
-        ns_steps=3,
+        ns_steps=0,
         beta=muon_momentum,
         weight_dimension_numbers=functools.partial(jax.tree.map, as_matrix),
     )
     hidden = optax.chain(
-        orthogonalize,
+        direction,
+        optax.stateless_with_tree_map(_orthogonalized),
         optax.scale_by_learning_rate(rate),
         optax.stateless_with_tree_map(_renormalized) if muon_renormalize else optax.identity(),
     )
@@ -107,6 +109,21 @@ def muon(
         "vector": nesterov(muon_bias_factor),
     }
     return optax.partition(groups, functools.partial(by_path, role))  # type: ignore[arg-type]
+
+
+@jax.default_matmul_precision("highest")
+def _orthogonalized(update: Any, kernel: Any) -> jax.Array:
+    """Three Newton-Schulz steps. Each multiplies the update by a polynomial of its Gram matrix,
+    so they can be composed on that smaller matrix."""
+    x = update.reshape(-1, update.shape[-1])
+    is_tall = len(x) >= x.shape[1]
+    gram = x.T @ x if is_tall else x @ x.T
+    (a, b, c), steps = NEWTON_SCHULZ, []
+    for _ in range(3):
+        steps.append(a * jnp.eye(len(gram)) + b * gram + c * gram @ gram)
+        gram = steps[-1] @ gram @ steps[-1]
+    product = functools.reduce(jnp.matmul, steps)
+    return (x @ product if is_tall else product @ x).reshape(update.shape)
 
 
 def _renormalized(update: Any, kernel: Any) -> jax.Array:

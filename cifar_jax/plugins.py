@@ -1,6 +1,7 @@
 """Users' own code, which settings name as `package.module:name`."""
 
 import importlib
+import re
 from typing import Any
 
 from cifar_jax.errors import UserError
@@ -18,7 +19,9 @@ def is_reference(value: Any) -> bool:
 def name_of(given: Any) -> str:
     """The reference under which a class or function is recorded, and `find` gives it back."""
     named = given if hasattr(given, "__name__") else type(given)
-    name = f"{named.__module__}:{named.__name__.strip('<>')}"
+    # Names such as <lambda> lose what a reference cannot hold.
+    module, attribute = (re.sub(r"[^\w.]|\b\d+", "", str(n)) for n in (named.__module__, named.__name__))
+    name = f"{module}:{attribute}"
     _given[name] = given
     return name
 

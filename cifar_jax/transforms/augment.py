@@ -4,6 +4,7 @@ To add one, write a function of `(key, images)` whose keyword-only arguments are
 settings, and list it in `PIXEL_OPERATIONS`. It runs whenever one of those is off its default.
 """
 
+import functools
 import inspect
 import types
 import zlib
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 from cifar_jax.config.fields import plain
 from cifar_jax.config.settings import SETTINGS, check
 from cifar_jax.errors import UserError, suggest
+from cifar_jax.ops.backend import unfused
 from cifar_jax.transforms import colour, geometry, mixing
 from cifar_jax.transforms.trivial import trivial_augment
 from cifar_jax.transforms.views import take_windows, view_set
@@ -122,7 +124,9 @@ class Augmentation:
                 name: vars(options)[name] for name in inspect.getfullargspec(operation).kwonlyargs
             }
             if any(value != DEFAULTS[name] for name, value in own.items()):
-                x = self._sometimes(operation, named_key(key, operation.__name__), x, **own)
+                # Fused with the resampling, each use of a pixel would gather it again.
+                change = functools.partial(self._sometimes, operation, **own)
+                x = unfused(change, named_key(key, operation.__name__), x)
         if options.cutout:
             x = mixing.cutout(named_key(key, "cutout"), x, side=round(options.cutout * size / crop))
         if options.mixup or options.cutmix:
