@@ -20,7 +20,9 @@ def name_of(given: Any) -> str:
     """The reference under which a class or function is recorded, and `find` gives it back."""
     named = given if hasattr(given, "__name__") else type(given)
     # Names such as <lambda> lose what a reference cannot hold.
-    module, attribute = (re.sub(r"[^\w.]|\b\d+", "", str(n)) for n in (named.__module__, named.__name__))
+    module, attribute = (
+        re.sub(r"[^\w.]|\b\d+", "", str(n)) for n in (named.__module__, named.__name__)
+    )
     name = f"{module}:{attribute}"
     _given[name] = given
     return name
