@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks import compare, interfaces, processes, record, sweep, timing
 from benchmarks.variants import Lists, Step, Variant
-from cifar_jax.cli import arguments
-from cifar_jax.config import input_size, recipes, resolve
+from cifar_jax.cli import grammar
+from cifar_jax.config import input_size, overrides, recipes, resolve
 from cifar_jax.errors import UserError
 from cifar_jax.inference.net import build_model
 from cifar_jax.transforms.preprocess import fit_preprocess
@@ -155,10 +155,10 @@ def test_every_listed_training_is_a_sound_command(rehearse):
     assert len({variant.name for variant in variants}) == len(variants)
     for variant in variants:
         for step in (step for step in variant.steps if step.words[1].endswith("launch.py")):
-            args = arguments.parse(step.words[2:])
+            args = grammar.parse(step.words[2:])
             if args.command == "train":
                 config = recipes.get_config(args.config)
-                recipes.override(config, args.overrides)
+                overrides.override(config, args.overrides)
                 build_model(resolve(config), 10, "float32")
                 assert config.data.validation > 0 or not variant.blind
 

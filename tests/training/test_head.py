@@ -116,7 +116,7 @@ def test_finetuning_starts_from_the_fitted_head_and_moves_early_layers_least(pho
     early, late = (
         abs(
             after["params"][block]["conv1"]["kernel"] - before["params"][block]["conv1"]["kernel"]
-        ).mean()
+        ).max()
         for block in ("block0_0", "block3_0")
     )
     assert 0 < early < late / 10
