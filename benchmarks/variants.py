@@ -1,10 +1,14 @@
 """The lists of experiments that `benchmarks.sweep` runs on a GPU, each in order of importance."""
 
+import runpy
 import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from cifar_jax.config.recipes import get_config, list_recipes
+
 FAST94 = "fast94:gpu"
+PRETRAINED = ("photos:finetune", "transfer")  # their weights must be in Hugging Face's cache
 HELD_OUT = {"data.validation": 0.1}
 
 XLA_FLAGS = {
@@ -33,10 +37,10 @@ TUNING: dict[str, dict[str, Any]] = {
 }
 # Tests that one device can run. The others need several, which only a CPU can simulate.
 CARD_TESTS = (
-    "test_step.py::test_the_average_follows_its_formula",
-    "test_models.py",
-    "test_transforms_views.py",
-    "test_transforms_preprocess.py",
+    "training/test_step.py::test_the_average_follows_its_formula",
+    "models/test_models.py",
+    "transforms/test_views.py",
+    "transforms/test_preprocess.py",
 )
 
 
@@ -56,12 +60,24 @@ class Variant(NamedTuple):
     blind: bool = False  # true if choices follow from it: test scores are then not recorded
 
 
+def quick_recipes() -> list[str]:
+    """The recipes for CIFAR-10 that have a `quick` variant."""
+    return [
+        name
+        for name, path in list_recipes().items()
+        if "quick" in runpy.run_path(str(path)).get("VARIANTS", ())
+        and get_config(name).data.source == "cifar10"
+    ]
+
+
 def settings_for_rehearsal(recipe: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     narrow: dict[str, Any] = {"model.width": 0.05}
     if recipe.startswith("fast"):
         narrow = {"model.widths": (8, 8, 8)}
     if recipe == "wrn":
         narrow["model.depth"] = 10
+    if recipe in PRETRAINED:  # the weights fix the net
+        narrow = {"data.image_size": 28, "train.epochs": 1}
     return {
         **settings,
         **narrow,
@@ -82,13 +98,17 @@ class Lists:
         """Correctness on the card, throughput, then the time to 94%."""
         on_card = {"JAX_PLATFORMS": "", "JAX_DEFAULT_MATMUL_PRECISION": "highest"}
         yield Variant("tests/card", (self._pytest(CARD_TESTS, on_card),))
-        simulated = self._pytest(("test_step.py",), {"JAX_PLATFORMS": "cpu"})
+        simulated = self._pytest(("training/test_step.py",), {"JAX_PLATFORMS": "cpu"})
         yield Variant("tests/simulated-devices", (simulated,))
         for precision in ("float16", "bfloat16", "float32"):
             steps = [self._train(FAST94, {"precision": precision})]
             if precision == "float16":
                 steps.append(self._evaluate("on-cpu", "--precision=float32", JAX_PLATFORMS="cpu"))
+            steps.append(self._train("vgg", {"precision": precision, "train.epochs": 1}, "vgg"))
             yield Variant(f"precision/{precision}", tuple(steps))
+        for precision in ("float16", "bfloat16", "float32"):
+            short = {"precision": precision, "data.limit": 2000, "train.epochs": 1}
+            yield Variant(f"backbone/{precision}", (self._train("photos:finetune", short),))
 
         for model in ("vgg", "very_deep", "vgg_bn_drop", "resnet18"):
             flags: tuple[str, ...] = (f"--models={model}", "--compile", "--rounds=5")
@@ -121,6 +141,9 @@ class Lists:
 
     def accuracy(self) -> Iterator[Variant]:
         """The published accuracies, cheapest first."""
+        for recipe in quick_recipes():
+            yield Variant(f"quick/{recipe}", (self._train(f"{recipe}:quick", {}),))
+        yield Variant("transfer/recipe", (self._train("transfer", {}),))
         yield Variant("vgg/recipe", (self._train("vgg", {}),))
         yield Variant("fast96/seeds-0-4", (self._train("fast96", {"seeds": 5}),))
         if self.peer:
