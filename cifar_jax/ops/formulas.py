@@ -101,12 +101,14 @@ def _exp(x: Value) -> Value:
     return series * power.cast("bitcast", code.vector)
 
 
-def _erfc(x: Value) -> Value:
-    """Formula 7.1.26 of Abramowitz and Stegun, which is within 1.5e-7."""
-    t = x.code.constant(1) / (_where(x < 0, 0 - x, x) * 0.3275911 + 1)
-    weights = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
-    tail = _polynomial(t, weights) * t * _exp(0 - x * x)
-    return _where(x < 0, 2 - tail, tail)
+def _erf(x: Value) -> Value:
+    """Formula 7.1.28 of Abramowitz and Stegun. In float32 it is within 2e-6."""
+    code, suffix = x.code, x.code.suffix(x.type)
+    weights = (4.30638e-5, 2.765672e-4, 1.520143e-4, 9.2705272e-3, 4.22820123e-2, 7.05230784e-2, 1)
+    power = _polynomial(code.call(x.type, f"llvm.fabs.{suffix}", x), weights)
+    for _ in range(4):
+        power *= power
+    return code.call(x.type, f"llvm.copysign.{suffix}", 1 - code.constant(1) / power, x)
 
 
 def _logistic(x: Value) -> Value:
@@ -134,6 +136,6 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "logistic": _logistic,
     "tanh": lambda x: 2 * _logistic(2 * x) - 1,
-    "erf": lambda x: 1 - _erfc(x),
-    "erfc": _erfc,
+    "erf": _erf,
+    "erfc": lambda x: 1 - _erf(x),
 }

@@ -22,6 +22,7 @@ from cifar_jax.ops.machine import Machine, cores
 TASK_BYTES = 1 << 17  # Less work than this is not worth handing to another thread.
 
 _lock = threading.Lock()
+_loaded: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Kernel:
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
         with _lock:
-            target = _register(self, tuple(operand.dtype for operand in operands))
+            target = register(self, tuple(operand.dtype for operand in operands))
         return jax.ffi.ffi_call(target, self.results(), vmap_method="sequential")(*operands)
 
 
@@ -61,38 +62,33 @@ def share(items: int, item_bytes: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def _register(kernel: Kernel, operand_types: tuple[Any, ...]) -> str:
+def register(kernel: Kernel, operand_types: tuple[Any, ...]) -> str:
     """The name holds a hash of the code, so XLA's cache of programs can never mistake a kernel."""
     module = handler.kernel_module(kernel.code(operand_types), kernel.tasks())
     name = f"{type(kernel).__name__}_{_digest(module, kernel.machine)}"
-    _load_handler(name, module, kernel.machine)
+    if name not in _loaded:  # Two kernels can come to the same code.
+        module = module.replace("@handler", f"@{name}").replace("@task", f"@{name}_task")
+        _load(module, kernel.machine, _engine(kernel.machine))
+        pointer = ctypes.CFUNCTYPE(ctypes.c_void_p)(address(name, kernel.machine))
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pointer), platform="cpu")
+        _loaded.add(name)
     return name
 
 
-_loaded: set[str] = set()
+def address(function: str, machine: Machine) -> int:
+    return _engine(machine).get_function_address(function)
 
 
-def _load_handler(name: str, module: str, machine: Machine) -> None:
-    if name not in _loaded:  # Two kernels can come to the same code.
-        module = module.replace("@handler(", f"@{name}(").replace("@task", f"@{name}_task")
-        pointer = ctypes.CFUNCTYPE(ctypes.c_void_p)(load(module, machine, name))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pointer), platform="cpu")
-        _loaded.add(name)
-
-
-def load(module: str, machine: Machine, symbol: str) -> int:
-    """Puts the module into this process for good, and returns the address of a function in it."""
-    engine = _engine(machine)
+def _load(module: str, machine: Machine, engine: llvm.ExecutionEngine) -> None:
+    """Puts the module's code into this process for good."""
     engine.add_object_file(llvm.ObjectFileRef.from_data(_cached_object(module, machine)))
     engine.finalize_object()
-    return engine.get_function_address(symbol)
 
 
 @functools.cache
 def _engine(machine: Machine) -> llvm.ExecutionEngine:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target(machine))
-    shared = _cached_object(handler.shared_module(machine), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(shared))
+    _load(handler.shared_module(machine), machine, engine)
     return engine
 
 

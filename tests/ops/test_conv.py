@@ -232,3 +232,10 @@ def test_a_bfloat16_product_may_be_transposed():
         return jax.grad(lambda w: layer.apply({"params": {"kernel": w}}, x).T[::2].sum())(w).T
 
     assert_close(jax.jit(transposed_gradient)(w)[::2], np.tile(x.sum(0), (24, 1)), 1e-2)
+
+
+def test_a_program_exported_for_cpus_holds_no_kernel():
+    x, w = normal(2, 8, 8, 16), normal(3, 3, 16, 16)
+    exported = jax.export.export(jax.jit(convolve), platforms=["cpu"])(x, w)
+    assert "custom_call" not in exported.mlir_module()
+    assert_close(exported.call(x, w), reference(x, w))
