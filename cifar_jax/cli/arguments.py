@@ -4,14 +4,17 @@ import argparse
 from typing import TYPE_CHECKING
 
 from cifar_jax.config.settings import COMBINATIONS, PRECISIONS, VIEWS
+from cifar_jax.errors import UserError
 
 if TYPE_CHECKING:
     from cifar_jax.inference.run import Run
 
 
-def add_runs(parser: argparse.ArgumentParser, *, checkpoint: bool = True) -> None:
+def add_runs(
+    parser: argparse.ArgumentParser, *, checkpoint: bool = True, onnx: bool = False
+) -> None:
     add = parser.add_argument
-    add("runs", nargs="+", metavar="RUN", help="a run folder")
+    add("runs", nargs="+", metavar="RUN", help="a run folder" + " or an .onnx file" * onnx)
     add("--model", action="append", default=[], help="your own model's package.module:Class")
     if checkpoint:
         add("--checkpoint", default="best", help="best (the default), latest, or a kept epoch")
@@ -19,7 +22,7 @@ def add_runs(parser: argparse.ArgumentParser, *, checkpoint: bool = True) -> Non
 
 def add_inference(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--views", choices=VIEWS, help="default: each recipe's own")
+    add("--views", choices=VIEWS, help="default: those that each run chose")
     add("--combine", choices=COMBINATIONS, help="default: the first run's rule")
     add("--precision", choices=PRECISIONS, help="default: each run's own")
 
@@ -36,7 +39,14 @@ def open_runs(args: argparse.Namespace) -> "Run":
 
     progress.show_logs()
     options = ("checkpoint", "views", "combine", "precision", "model")
-    return load(args.runs, **{name: getattr(args, name) for name in options if name in args})
+    run = load(args.runs, **{name: getattr(args, name) for name in options if name in args})
+    if args.model:
+        from cifar_jax.models import named_code
+
+        used = [name for m in run.members if m.config for name in named_code(m.config.model)]
+        for name in set(args.model) - set(used):
+            raise UserError(f"No run uses --model={name}, and it replaces no model. Leave it out.")
+    return run
 
 
 def positive(text: str) -> int:

@@ -77,18 +77,18 @@ def _calibrate(run: Run, val: Split | None) -> Run:
     net = dataclasses.replace(run.single("temperature"), temperature=1.0)
     settings = run.config.predict
     views, temperature = recipe_views(run.config), 1.0
-    reason = "Training never showed the others"
+    reason = "training never showed the others"
     choose = settings.choose_views and str(views) != "plain"
     if val and (choose or settings.calibrate):
         answers, labels = calibration.held_out_answers(net, views, val)
         if choose:
             tried = views
             views, answers = calibration.choose_views(net, views, answers, labels, run.combine)
-            reason = reason if views == tried else "The others lower the validation accuracy"
+            reason = reason if views == tried else "the others lower the validation accuracy"
         if settings.calibrate:
             temperature = calibration.fit_temperature(answers, labels, run.combine)
     if str(views) != str(Views(settings.views)):
-        logger.info("Views: %s, of predict.views=%s. %s.", views, settings.views, reason)
+        logger.info("Views: %s rather than %s, since %s.", views, settings.views, reason)
     weights = calibration.fingerprint(net.variables)
     fitted = calibration.Calibration(views.name, views.mirrored, temperature, weights)
     fitted.save(run.member_folders[0].path)

@@ -84,6 +84,7 @@ def test_a_corrupt_image_is_named_and_spares_the_old_output(folder, image_files,
         (["predict", "{}", "--images=.", "--positive=1"], "Give --like"),
         (["evaluate", "a.onnx", "--checkpoint=latest"], "--checkpoint is for run folders"),
         (["evaluate", "a.onnx", "--precision=float32"], "--precision is for run folders"),
+        (["evaluate", "{}", "--model=own:Net"], "No run uses --model=own:Net"),
         (["evalute", "{}"], "Did you mean evaluate?"),
     ],
 )

@@ -15,6 +15,7 @@ from cifar_jax.data import Split
 from cifar_jax.inference import calibration
 from cifar_jax.inference.ensemble import Answers, Views, combine
 from cifar_jax.inference.loading import recipe_views
+from cifar_jax.inference.net import Net
 from cifar_jax.training import summaries
 
 
@@ -150,3 +151,17 @@ def test_another_epoch_does_not_borrow_the_temperature(tiny_run):
     assert best > 1
     assert cifar_jax.load(folder, checkpoint=best).temperature == tiny_run.temperature != 1
     assert cifar_jax.load(folder, checkpoint=1).temperature == 1
+
+
+def test_the_summary_touches_only_the_runs_devices(arrow_run, tmp_path, monkeypatch):
+    mirrored = edited(arrow_run.folders[0].path, tmp_path / "run", predict={"choose_views": False})
+    used, probabilities = set(), Net.probabilities
+    monkeypatch.setattr(
+        Net, "probabilities", lambda net, *x: used.add(len(net.devices)) or probabilities(net, *x)
+    )
+    test = Split.from_arrays(*arrows(40, seed=1))
+    summary, _ = summaries.of_run(
+        cifar_jax.load(mirrored, devices=2), val=None, test=test, facts={}
+    )
+    assert summary["test_accuracy"] < summary["test_accuracy_plain"] == 1
+    assert used == {2}

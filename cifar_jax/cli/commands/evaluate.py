@@ -9,7 +9,7 @@ from cifar_jax.cli.outputs import TABLE_SUFFIXES, check_output, output_file, tex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_runs(parser)
+    add_runs(parser, onnx=True)
     add_inference(parser)
     add_data(parser)
     add = parser.add_argument

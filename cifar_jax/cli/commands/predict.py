@@ -22,7 +22,7 @@ FORMATS = ("csv", "probabilities", "kaggle", "miniplaces", "miniplaces-names")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_runs(parser)
+    add_runs(parser, onnx=True)
     add_inference(parser)
     add = parser.add_argument
     add("--images", type=local_path, required=True, metavar="PATH", help="a file or a folder")
