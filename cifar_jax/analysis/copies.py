@@ -18,7 +18,10 @@ NEIGHBOURS = 20
 # A copy is this much nearer than the last of the neighbours. Being relative, the rule also suits
 # sets such as handwriting or X-rays, in which all thumbnails are alike.
 MOST_DISTANCE_RATIO = 0.3
-LEAST_CORRELATION = 0.9  # two pale, empty pictures are near each other too, but do not correlate
+# Pictures with one layout are near each other too, but their texture differs. Capping the steps
+# between pixels, in grey levels, keeps a few strong edges from outweighing that texture.
+LEAST_CORRELATION = 0.45
+MOST_STEP = 2
 _PAIRS_AT_ONCE = 2**14
 
 
@@ -81,7 +84,9 @@ def _pooled(planes: np.ndarray, side: int) -> np.ndarray:
 
 
 def _correlations(pairs: np.ndarray) -> np.ndarray:
-    """[P, 2, SIDE, SIDE] to [P] in [-1, 1]; 0 if either picture is blank."""
-    centred = pairs - pairs.mean((2, 3), np.float32, keepdims=True)
-    products = np.einsum("paij,pbij->abp", centred, centred)
+    """How alike the texture of each pair [P, 2, SIDE, SIDE] is: [P] in [-1, 1], 0 if blank."""
+    grey = pairs.astype(np.float32)
+    steps = np.concatenate([np.diff(grey), np.diff(grey.swapaxes(2, 3))], -1)
+    steps = steps.clip(-MOST_STEP, MOST_STEP)
+    products = np.einsum("paij,pbij->abp", steps, steps)
     return products[0, 1] / np.maximum(np.sqrt(products[0, 0] * products[1, 1]), 1e-6)

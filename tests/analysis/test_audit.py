@@ -60,6 +60,13 @@ def test_handwritten_digits_are_alike_but_no_copies(digits):
     assert (find_copies(digits.train).twin >= 0).mean() < 0.005
 
 
+def test_one_layout_with_other_texture_is_no_copy():
+    pixels = np.random.default_rng(0).integers(60, size=(60, 32, 32, 3), dtype=np.uint8)
+    for row, image in enumerate(pixels):
+        image[8:20, 2 * (row % 10) :][:, :12] = 255
+    assert (find_copies(unlabelled(pixels)).twin == -1).all()
+
+
 def test_changed_labels_come_first_with_their_right_class():
     features, true = clusters(400, 5)
     changed = np.arange(0, 400, 21)
