@@ -20,7 +20,7 @@ NEIGHBOURS = 20
 MOST_DISTANCE_RATIO = 0.3
 # Pictures with one layout are near each other too, but their texture differs. Capping the steps
 # between pixels, in grey levels, keeps a few strong edges from outweighing that texture.
-LEAST_CORRELATION = 0.45
+LEAST_CORRELATION = 0.4
 MOST_STEP = 2
 _PAIRS_AT_ONCE = 2**14
 
@@ -55,7 +55,7 @@ def _thumbnails(images: Split) -> np.ndarray:
     small = np.empty((len(images), SIDE, SIDE, 3), np.uint8)
     for row in range(len(images)):
         image = Image.fromarray(images.take(np.array([row]))[0])
-        small[row] = image.resize((SIDE, SIDE), Image.Resampling.BOX).convert("YCbCr")
+        small[row] = np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BOX).convert("YCbCr"))
     return small
 
 

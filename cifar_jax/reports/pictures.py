@@ -1,10 +1,8 @@
 """Pictures that the net has a part in: what it relied on, and what it is fed."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import jax
 import numpy as np
+from ml_collections import ConfigDict
 
 from cifar_jax.data import Split
 from cifar_jax.inference.net import Net
@@ -24,7 +22,7 @@ def occlusion_views(net: Net, pixels: np.ndarray, classes: np.ndarray) -> np.nda
     return np.concatenate([pixels[:, None], lit.astype(np.uint8)], axis=1)
 
 
-def input_rows(net: Net, augment: Mapping[str, Any], train: Split) -> dict[str, np.ndarray]:
+def input_rows(net: Net, augment: ConfigDict, train: Split) -> dict[str, np.ndarray]:
     """Rows of uint8 [N, S, S, 3]: training images, augmented twice, and the last preprocessed."""
     generator = np.random.default_rng(0)
     index = generator.choice(len(train), min(INPUT_COLUMNS, len(train)), replace=False)
