@@ -52,6 +52,7 @@ def audit(dataset: Dataset, features_of: Callable[[Split], np.ndarray]) -> Audit
         places = np.flatnonzero(found)[np.argsort(-scores[found], kind="stable")]
         return list(zip(places.tolist(), scores[places].clip(0, 1).tolist(), strict=True))
 
+    or_none = (*names, "")  # the label -1
     findings = {
         "label": [
             Finding(pictures[i], score, names[verdicts.predicted[i]])
@@ -66,7 +67,8 @@ def audit(dataset: Dataset, features_of: Callable[[Split], np.ndarray]) -> Audit
             for i, score in surest_first(verdicts.outliers(), 1 - verdicts.likeness)
         ],
         "unreadable": [
-            Finding(Picture(file.name), 1.0, note=file.message) for file in dataset.unreadable
+            Finding(Picture(file.name, or_none[file.label], file.split), 1.0, note=file.message)
+            for file in dataset.unreadable
         ],
     }
     agrees = (verdicts.predicted == images.labels)[checked]

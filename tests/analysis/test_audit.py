@@ -161,7 +161,7 @@ def test_the_table_has_each_finding_and_the_source_is_as_it_was(audited):
             f"test/{formula}/<u>45.png",
         ],
         "outlier": [f"train/{formula}/blank.png", f"'{formula}", "outlier", ""],
-        "unreadable": [f"train/{tag}/broken.jpg", "", "unreadable", ""],
+        "unreadable": [f"train/{tag}/broken.jpg", tag, "unreadable", ""],
     }
     assert [row[5:7] for row in kinds["duplicate"]] == [["train", "test"]]
     for found in kinds.values():
