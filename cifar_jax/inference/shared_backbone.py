@@ -1,13 +1,16 @@
 """Folds and seeds that fitted only a head have one backbone, which need run only once an image."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from cifar_jax.inference.net import Net
+
+# From uint8 pixels [N, S, S, 3] and windows [V, 4] to float32 [V, N, F].
+Features = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class _LastFeatures:
@@ -25,15 +28,32 @@ class _LastFeatures:
         return last[2]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _HeadOnly(Net):
-    shared: _LastFeatures = dataclasses.field(kw_only=True)
+class Head(NamedTuple):
+    """A dense last layer, on the host."""
 
-    def probabilities(self, pixels: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        head = jax.device_get(self.variables["params"]["head"])
-        logits = (self.shared(pixels, windows) @ head["kernel"] + head["bias"]) / self.temperature
+    kernel: np.ndarray  # float32 [F, C]
+    bias: np.ndarray  # float32 [C]
+
+    def probabilities(self, features: np.ndarray, temperature: float = 1.0) -> np.ndarray:
+        logits = (features @ self.kernel + self.bias) / temperature
         odds = np.exp(logits - logits.max(-1, keepdims=True))
         return odds / odds.sum(-1, keepdims=True)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HeadOnly(Net):
+    """A `Net` that computes only its head, and is given its backbone's features."""
+
+    given: Features = dataclasses.field(kw_only=True)
+
+    @classmethod
+    def of(cls, net: Net, given: Features) -> "HeadOnly":
+        fields = {field.name: getattr(net, field.name) for field in dataclasses.fields(Net)}
+        return cls(**fields, given=given)
+
+    def probabilities(self, pixels: np.ndarray, windows: np.ndarray) -> np.ndarray:
+        head = Head(**jax.device_get(self.variables["params"]["head"]))
+        return head.probabilities(self.given(pixels, windows), self.temperature)
 
 
 def share_backbone(nets: Sequence[Net]) -> Sequence[Net]:
@@ -44,9 +64,8 @@ def share_backbone(nets: Sequence[Net]) -> Sequence[Net]:
     shared, sharing = _LastFeatures(first), []
     for net in nets:
         params = {**first.variables["params"], "head": net.variables["params"]["head"]}
-        fields = {field.name: getattr(net, field.name) for field in dataclasses.fields(Net)}
-        fields["variables"] = {**first.variables, "params": params}  # the copies can be freed
-        sharing.append(_HeadOnly(**fields, shared=shared))
+        variables = {**first.variables, "params": params}  # so that the copies can be freed
+        sharing.append(HeadOnly.of(dataclasses.replace(net, variables=variables), shared))
     return sharing
 
 

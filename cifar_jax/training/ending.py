@@ -14,7 +14,7 @@ from cifar_jax.runs.checkpoints import Progress
 from cifar_jax.runs.history import best_epoch
 from cifar_jax.training import summaries
 from cifar_jax.training.groups import Job
-from cifar_jax.training.head import FrozenNet
+from cifar_jax.training.head import with_cached_features
 from cifar_jax.training.setup import Plan
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def _end(job: Job, arrays: Any, summarise: Summarise, *, is_summarised: bool) ->
     run = load(folder.path, model=models.named_code(config.model), devices=config.devices)
 
     def conclude() -> None:
-        scored, evaluation = _with_cached_features(run), None
+        scored, evaluation = _skipping_backbones(run), None
         if not is_summarised:
             folder.forget_ending()  # such as a report of the run while it was live
             summary, evaluation = summarise(scored)
@@ -75,11 +75,11 @@ def _end(job: Job, arrays: Any, summarise: Summarise, *, is_summarised: bool) ->
     return run.recalibrated()
 
 
-def _with_cached_features(run: Run) -> Run:
+def _skipping_backbones(run: Run) -> Run:
     """The same run, in which nets that have only had their head fitted skip their backbone."""
     members = []
     for member, net, folder in zip(run.members, run.nets, run.member_folders, strict=True):
         history = folder.history()
         is_frozen = history and best_epoch(history, run.config.train.select)["step"] == 0
-        members.append(member._replace(backend=FrozenNet.of(net)) if is_frozen else member)
+        members.append(member._replace(backend=with_cached_features(net)) if is_frozen else member)
     return dataclasses.replace(run, members=tuple(members))

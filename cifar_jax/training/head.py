@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from cifar_jax.inference.backend import CHUNK_OUTPUTS, chunks
 from cifar_jax.inference.calibration import fit_temperature
 from cifar_jax.inference.ensemble import Answers
 from cifar_jax.inference.net import Net
+from cifar_jax.inference.shared_backbone import Head, HeadOnly
 from cifar_jax.models.head import declares_head
 from cifar_jax.models.network import Network
 from cifar_jax.training.losses import Loss, soft_targets
@@ -32,32 +33,15 @@ PENALTIES = (100.0, 1000.0, 300.0, 30.0, 10.0, 3.0, 1.0)
 MOST_ITERATIONS = 200
 
 
-class Head(NamedTuple):
-    kernel: np.ndarray  # float32 [F, C]
-    bias: np.ndarray  # float32 [C]
+def with_cached_features(net: Net, backbone: Backbone | None = None) -> Net:
+    """The same net, which runs its backbone only on pictures that the cache has not seen."""
+    cache = backbone or Backbone(net)
 
-    def probabilities(self, features: np.ndarray, temperature: float = 1.0) -> np.ndarray:
-        logits = (features @ self.kernel + self.bias) / temperature
-        odds = np.exp(logits - logits.max(-1, keepdims=True))
-        return odds / odds.sum(-1, keepdims=True)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class FrozenNet(Net):
-    """A `Net` that takes its backbone's features from the cache, and computes only its head."""
-
-    backbone: Backbone = dataclasses.field(kw_only=True)
-
-    @classmethod
-    def of(cls, net: Net) -> "FrozenNet":
-        fields = {field.name: getattr(net, field.name) for field in dataclasses.fields(Net)}
-        return cls(**fields, backbone=Backbone(net))
-
-    def probabilities(self, pixels: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        head = Head(**jax.device_get(self.variables["params"]["head"]))
+    def features(pixels: np.ndarray, windows: np.ndarray) -> np.ndarray:
         split = Split.from_arrays(pixels, np.zeros(len(pixels), np.int32))
-        features = np.stack([self.backbone.features(split, window) for window in windows])
-        return head.probabilities(features, self.temperature).astype(np.float32)
+        return np.stack([cache.features(split, window) for window in windows])
+
+    return HeadOnly.of(net, features)
 
 
 def check_head(plan: Plan) -> None:
@@ -76,12 +60,12 @@ def check_head(plan: Plan) -> None:
         )
 
 
-def fit_head(plan: Plan, net: FrozenNet) -> tuple[FrozenNet, metrics.Sums]:
+def fit_head(plan: Plan, net: Net) -> tuple[Net, metrics.Sums]:
     """The net with a head that minimises the loss, and its scores on the training images."""
-    train, val = plan.data.train, plan.data.val
-    features = net.backbone.features(train)
+    train, val, backbone = plan.data.train, plan.data.val, Backbone(net)
+    features = backbone.features(train)
     fits = _fits(plan, features)
-    penalty, head = _choose(fits, net.backbone.features(val), val.labels) if val else next(fits)
+    penalty, head = _choose(fits, backbone.features(val), val.labels) if val else next(fits)
     logger.info("Head: fitted on %s images, with the penalty %g", f"{len(train):,}", penalty)
 
     head = parallel.from_first_host(head)  # their processors may round differently
@@ -90,7 +74,8 @@ def fit_head(plan: Plan, net: FrozenNet) -> tuple[FrozenNet, metrics.Sums]:
         outcomes = metrics.Outcomes.of(head.probabilities(features[rows]), train.labels[rows])
         sums = sums.plus(outcomes.sums())
     params = {**net.variables["params"], "head": head._asdict()}
-    return dataclasses.replace(net, variables={**net.variables, "params": params}), sums
+    fitted = dataclasses.replace(net, variables={**net.variables, "params": params})
+    return with_cached_features(fitted, backbone), sums
 
 
 def _fits(plan: Plan, features: np.ndarray) -> Iterator[tuple[float, Head]]:

@@ -18,7 +18,7 @@ from cifar_jax.training import samples, state_io, stopping
 from cifar_jax.training.clock import Clock
 from cifar_jax.training.dispatch import Dispatcher, Requests
 from cifar_jax.training.display import log_epoch
-from cifar_jax.training.head import FrozenNet, fit_head
+from cifar_jax.training.head import fit_head
 from cifar_jax.training.interrupts import Interrupts
 from cifar_jax.training.origin import first_variables
 from cifar_jax.training.parts import Callback
@@ -118,7 +118,7 @@ def _measures_statistics(plan: Plan) -> bool:
 
 
 def _fit_head(plan: Plan, net: Net, recorder: Recorder) -> Net:
-    net, recorder.progress.epoch_sums = fit_head(plan, FrozenNet.of(net))
+    net, recorder.progress.epoch_sums = fit_head(plan, net)
     recorder.progress.epoch_seconds = recorder.clock.working
     recorder.end_epoch(net, None)
     return net
