@@ -29,14 +29,20 @@ def show_logs(*, quiet: bool = False) -> None:
 
 
 class Meter:
-    """Progress through a known amount of work, with the time left."""
+    """Progress through a known amount of work, with the time left.
+
+    One that is opened inside another's work stays silent.
+    """
+
+    _outermost: "Meter | None" = None
 
     def __init__(self, unit: str) -> None:
         self.unit = unit
         self._first: tuple[int, float] | None = None
         self._spoke_at = time.monotonic()
         self._bar: Any = None
-        if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+        Meter._outermost = Meter._outermost or self
+        if Meter._outermost is self and sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
             from rich import progress as bars
             from rich.console import Console
 
@@ -59,10 +65,12 @@ class Meter:
             text += f", {datetime.timedelta(seconds=round(left))} left"
         if self._bar:
             self._bar.update(self._task, completed=done, total=total, description=text)
-        elif time.monotonic() - self._spoke_at > SECONDS_BETWEEN_LINES:
+        elif Meter._outermost is self and time.monotonic() - self._spoke_at > SECONDS_BETWEEN_LINES:
             self._spoke_at = time.monotonic()
             logger.info("%s", text)
 
     def close(self) -> None:
+        if Meter._outermost is self:
+            Meter._outermost = None
         if self._bar:
             self._bar.stop()

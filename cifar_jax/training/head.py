@@ -63,6 +63,7 @@ def check_head(plan: Plan) -> None:
 def fit_head(plan: Plan, net: Net) -> tuple[Net, metrics.Sums]:
     """The net with a head that minimises the loss, and its scores on the training images."""
     train, val, backbone = plan.data.train, plan.data.val, Backbone(net)
+    logger.info("Computing the features of the pictures that the cache does not have.")
     features = backbone.features(train)
     fits = _fits(plan, features)
     penalty, head = _choose(fits, backbone.features(val), val.labels) if val else next(fits)
