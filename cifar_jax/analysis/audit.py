@@ -42,8 +42,9 @@ class Audit:
 def audit(dataset: Dataset, features_of: Callable[[Split], np.ndarray]) -> Audit:
     """`features_of` gives a frozen backbone's features [N, F] of some images."""
     images, pictures = _pictures(dataset)
+    logger.info("Finding the features of %s pictures; later audits reuse them.", f"{len(images):,}")
     features = features_of(images)
-    logger.info("Comparing %s pictures.", f"{len(images):,}")
+    logger.info("Comparing them.")
     copies = find_copies(images)
     verdicts = judge(features, images.labels, copies.group)
     names, checked = dataset.class_names, ~np.isnan(verdicts.given)

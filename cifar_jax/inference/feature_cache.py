@@ -68,7 +68,6 @@ def cached_features(
         fill(shard)
     new = np.sort(rows[missing])  # in the split's order, which reads the disk in order
     if len(new):
-        logger.info("Computing the features of %s new pictures.", f"{len(new):,}")
         with contextlib.closing(metered(map(compute, pixels(new)), len(new))) as parts:  # type: ignore[type-var]
             for some in chunks(len(new), SHARD_PICTURES):
                 computed = list(itertools.islice(parts, SHARD_PICTURES // chunk))
