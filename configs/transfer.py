@@ -1,0 +1,19 @@
+"""CIFAR-10 from pretrained weights, which have learnt from outside data.
+
+python launch.py --config=configs/transfer.py
+It fits a head on the frozen features of DINOv2-B. Most of its time goes to the test images.
+"""
+
+from ml_collections import ConfigDict
+
+from cifar_jax.config import recipes
+
+
+def get_config() -> ConfigDict:
+    config = recipes.get_config("photos")
+    config.data.source = "cifar10"
+    config.model.name = "timm/vit_base_patch14_dinov2.lvd142m"
+    config.data.image_size = 196  # A larger side gains more than more training images do.
+    config.data.limit = 4000
+    config.data.validation = 0.1
+    return config
