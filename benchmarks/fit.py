@@ -41,7 +41,8 @@ def write_set(source: str, shape: str, per_class: int, folder: Path) -> None:
         for index in np.flatnonzero(chosen):
             path = folder / name / str(split.labels[index]) / f"{index}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(SHAPES[shape](split.take(index), random)).save(path, quality=95)
+            photo = split.take(np.array([index]))[0]
+            Image.fromarray(SHAPES[shape](photo, random)).save(path, quality=95)
 
 
 def main() -> None:
