@@ -29,7 +29,7 @@ STORAGE_LEVELS = 127
 # These only pick or clip numbers, so they give the same before rounding as after it.
 PICKING = ("MaxPool", "Relu", "Clip")
 # These have an integer kernel, which is used where all their inputs are integers already.
-INTEGER = ("Add", "Concat", "LeakyRelu")
+INTEGER = ("Add", "Mul", "Concat", "LeakyRelu", "Sigmoid")
 FUSED = ("Relu", "LeakyRelu", "Sigmoid", "Tanh")
 
 
