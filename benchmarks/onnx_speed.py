@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import report
-from benchmarks.compare import FAMILIES
+from benchmarks.compare import FAMILIES, PRETRAINED
 from benchmarks.timing import alternate, repeated
 from cifar_jax import get_config
 from cifar_jax.config import input_size
@@ -63,7 +63,7 @@ def torch_modes(net: Any, size: int, *, compiled: bool) -> dict[str, Predict]:
     from cifar_jax.transforms.views import view_set
 
     modes = torch_steps.modes("cpu", "bfloat16", compiled=compiled)
-    modes.insert(0, modes.pop(0)._replace(channels_last=True))
+    modes[0] = modes[0]._replace(precision="float32", channels_last=True)
     plain, fitted = view_set("plain", image_size=size), Preprocess(MEAN, STD)
     return {f"PyTorch {m}": torch_steps.predictor(net, m, fitted, plain, size) for m in modes}
 
@@ -112,17 +112,22 @@ def torch_files(net: Any, pixels: np.ndarray) -> dict[str, Predict]:
 
 
 def measure(name: str, args: argparse.Namespace) -> Iterator[Row]:
-    from benchmarks import torch_nets
-    from cifar_jax.inference.net import build_model
+    from benchmarks import backbones, torch_nets
+    from cifar_jax.models import create_model
 
-    family = FAMILIES[name]
-    config, classes = get_config(family.recipe), 100 if family.places else 10
-    size, large = input_size(config), args.batch or family.large_batch[0]
+    family = (FAMILIES | PRETRAINED)[name]
+    classes, large = 100 if family.places else 10, args.batch or family.large_batch[0]
+    if backbone := backbones.BACKBONES.get(name):
+        size, model = backbone.image_size, create_model(backbone.name, num_classes=classes)
+        net = backbones.create_twin(backbone.name, size=size, num_classes=classes).eval()
+    else:
+        config = get_config(family.recipe)
+        size, model = input_size(config), create_model(**config.model, num_classes=classes)
+        net = torch_nets.create_net(**config.model, num_classes=classes, size=size).eval()
     shape = (max(large, CALIBRATION_IMAGES), size, size, 3)
     pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    net = torch_nets.create_net(**config.model, num_classes=classes, size=size).eval()
     sides = {
-        **our_files(build_model(config, classes, "float32"), pixels[:CALIBRATION_IMAGES]),
+        **our_files(model, pixels[:CALIBRATION_IMAGES]),
         **torch_modes(net, size, compiled=args.compile),
         **torch_files(net, pixels),
     }
@@ -155,7 +160,8 @@ def render(rows: Sequence[Row]) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = report.timing_parser(__doc__)
     add = parser.add_argument
-    add("--models", type=report.names_from(FAMILIES), default=FAMILIES, help=", ".join(FAMILIES))
+    known = FAMILIES | PRETRAINED
+    add("--models", type=report.names_from(known), default=FAMILIES, help=", ".join(known))
     add("--compile", action="store_true", help="add torch.compile")
     add("--batch", type=report.above_zero(int), help="in place of each large batch")
     parser.set_defaults(seconds=0.2)

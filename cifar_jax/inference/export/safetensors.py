@@ -16,10 +16,13 @@ def encode(run: Run) -> Exported:
     tree = {**net.variables, "preprocess": net.preprocess.arrays()}
     named = traverse_util.flatten_dict(tree, sep="/")
     arrays = {name: np.asarray(array, order="C") for name, array in named.items()}
+    model = run.config.model.to_dict()
+    if architecture := run.member_folders[0].record().get("architecture"):
+        model["architecture"] = architecture
     facts = {
         **Program(run).description,
         "temperature": net.temperature,
-        "model": run.config.model.to_dict(),
+        "model": model,
         "preprocess": run.config.preprocess.to_dict(),
     }
     metadata = {key: json.dumps(value) for key, value in facts.items()}

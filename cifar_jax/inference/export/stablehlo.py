@@ -6,6 +6,7 @@ import json
 import jax
 import jax.numpy as jnp
 
+from cifar_jax.errors import UserError
 from cifar_jax.inference.export import Exported
 from cifar_jax.inference.export.program import Program
 from cifar_jax.inference.run import Run
@@ -20,7 +21,13 @@ def encode(run: Run) -> Exported:
     pixels = jax.ShapeDtypeStruct((batch, *program.image_shape), jnp.uint8)
     # By default, GPUs and TPUs would round the factors of float32 products.
     with plain_xla(), jax.default_matmul_precision("highest"):
-        exported = jax.export.export(jax.jit(program.predict), platforms=PLATFORMS)(pixels)
+        try:
+            exported = jax.export.export(jax.jit(program.predict), platforms=PLATFORMS)(pixels)
+        except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+            raise UserError(
+                f"The model cannot be traced with its batch size left open: {error}. "
+                "Write x.shape[0] in place of len(x), or use --format=onnx."
+            ) from error
     # The format has no field for metadata, and its function's name is free text.
     named = dataclasses.replace(exported, fun_name=json.dumps(program.description))
     return Exported(bytes(named.serialize()))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import traverse_util
+from own_models import Plain
 
 import cifar_jax
 from cifar_jax.data import Decoding
@@ -146,6 +147,16 @@ def test_safetensors_is_enough_to_rebuild_the_net(tiny_run, digits, tmp_path, cl
     logits = jax.jit(lambda x: model.apply(tree, preprocess(x / 255), train=False))(pixels)
     expected = cifar_jax.load(folder, views="plain").predict(pixels)
     np.testing.assert_allclose(jax.nn.softmax(logits / facts["temperature"]), expected, atol=1e-5)
+
+
+def test_a_model_that_calls_len_suits_onnx_but_not_stablehlo(net, digits, tmp_path):
+    model, pixels = Plain(10), digits.test.take(np.arange(8))
+    variables = jax.jit(lambda: model.init(jax.random.key(0), pixels / 255, train=False))()
+    run = Run.of(dataclasses.replace(net, model=model, variables=variables))
+    found = exported(run, tmp_path, "onnx")(pixels)
+    np.testing.assert_allclose(found, run.predict(pixels), atol=1e-5)
+    with pytest.raises(UserError, match=r"x.shape\[0\] in place of len"):
+        exported(run, tmp_path, "stablehlo")
 
 
 def test_what_cannot_be_exported_is_refused(tiny_run, net, tmp_path):

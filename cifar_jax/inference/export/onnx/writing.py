@@ -59,5 +59,5 @@ class Writer:
 def untranslatable(cause: str) -> UserError:
     return UserError(
         f"This model does not translate to ONNX, so nothing was written: {cause}. "
-        "Use --format=stablehlo, which takes any JAX program."
+        "Try --format=stablehlo."
     )
