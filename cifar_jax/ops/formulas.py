@@ -55,7 +55,11 @@ def _terms(jaxpr: Any, inputs: list[Term]) -> list[Term]:
         kinds = {(each.aval.shape, each.aval.dtype.name) for each in equation.outvars}
         if name in ("jit", "custom_jvp_call"):
             inner = params.get("jaxpr") or params["call_jaxpr"]
-            results = _terms(getattr(inner, "jaxpr", inner), list(map(read, operands)))
+            inner = getattr(inner, "jaxpr", inner)
+            if inner.debug_info.func_name.endswith("exp_neg_sq"):  # New JAX's, in erf's derivative.
+                results = [Term("exp_neg_sq", (read(operands[0]),))]
+            else:
+                results = _terms(inner, list(map(read, operands)))
         elif not kinds <= {((), "float32"), ((), "bool")}:
             continue
         elif name in _IDENTITIES:
@@ -129,6 +133,8 @@ OPERATIONS: dict[str, Callable[..., Value]] = {
     "ne": Value.differs,
     "neg": lambda x: 0 - x,
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: 1 - x * x,
+    "exp_neg_sq": lambda x: _exp(0 - x * x),
     "integer_pow": _power,
     "max": lambda a, b: _where((a > b) | a.differs(a), a, b),
     "min": lambda a, b: _where((a < b) | a.differs(a), a, b),
