@@ -38,25 +38,26 @@ class Convolution(Bilinear):
             feature_group_count=self.channels // w.shape[2],
         )
 
-    def method(self, images: int) -> Windows:
-        axes = (self.height, self.width)
+    def method(self, images: int, dtype: DTypeLike) -> Windows:
+        axes, depths = (self.height, self.width), (self.channels, self.features)
         suits = all(a.stride == 1 and a.window in (3, 5) and a.outputs > 1 for a in axes)
         # With few channels, Winograd's transforms cost more than the products that they save.
-        kind = Winograd if suits and min(self.channels, self.features) >= 16 else Windows
-        return kind(images, *axes, self.channels, self.features)
+        if not suits or min(depths) < 16:
+            return Windows(images, *axes, *depths)
+        precise = stored(self.machine, dtype) == jnp.float32
+        return Winograd(images, *axes, *depths, 8 if precise and self.width.window == 5 else 6)
 
     def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return self._pack(self.method(1), w, dtype, backward=False)
+        return self._pack(self.method(1, dtype), w, dtype, backward=False)
 
     def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
-        return self._multiply(self.method(len(x)), x, prepared)
+        return self._multiply(self.method(len(x), x.dtype), x, prepared)
 
     def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        height, width, method = self.height, self.width, self.method(len(dy))
+        height, width, method = self.height, self.width, self.method(len(dy), dy.dtype)
         if isinstance(method, Winograd):
-            method = Winograd(
-                len(dy), height.reversed(), width.reversed(), self.features, self.channels
-            )
+            shape = height.reversed(), width.reversed(), self.features, self.channels
+            method = Winograd(len(dy), *shape, method.most_points)
             return self._multiply(method, dy, self._pack(method, w, dy.dtype, backward=True))
         # Each window's gradient is a product. Then the windows are added where they overlap.
         depth = method.taps * self.channels
@@ -71,7 +72,7 @@ class Convolution(Bilinear):
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         dtype = stored(self.machine, x.dtype)
-        kernel = WeightGradient(self.machine, self.method(len(x)), dtype)
+        kernel = WeightGradient(self.machine, self.method(len(x), dtype), dtype)
         return sum_parts(kernel(x.astype(dtype), dy.astype(dtype))[0])
 
     def _pack(

@@ -19,7 +19,12 @@ from cifar_jax.ops.code import LINE, Code, Index, Pointer, Value
 
 # Winograd's points, by their number; the last is always infinity. In bfloat16 these sets have half
 # the error of the usual (0, ±1, ±2): about 1% of the output's deviation with six points.
-POINTS = {4: (0, 1, -1), 5: (0.4, -0.4, 1.5, -1.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+POINTS = {
+    4: (0, 1, -1),
+    5: (0.4, -0.4, 1.5, -1.5),
+    6: (0, 0.625, -0.625, 1.5, -1.5),
+    8: (0, 1, -1, 2, -2, 0.5, -0.5),
+}
 
 Grid = list[list[Any]]
 # Given a vector of features of a tile, as rows of pixels, and the number of the first feature.
@@ -135,10 +140,14 @@ class Winograd(Windows):
     points a 3x3 kernel yields a 4x4 tile for 36 products, where the direct sum takes 144.
     """
 
+    most_points: int = 6  # along an axis. More save more products, and lose more accuracy.
+
     @functools.cached_property
     def _axes(self) -> tuple[tuple[Any, ...], ...]:
         """Down and across: the tiles of the input and of the output, and the three transforms."""
-        return tuple(zip(_plan(self.height), _plan(self.width), strict=True))
+        return tuple(
+            zip(*(_plan(a, self.most_points) for a in (self.height, self.width)), strict=True)
+        )
 
     @property
     def points(self) -> int:
@@ -187,13 +196,13 @@ def flat(rows: Iterable[list[Any]]) -> list[Any]:
     return [item for row in rows for item in row]
 
 
-def _plan(axis: Axis) -> tuple[Axis, Axis, np.ndarray, np.ndarray, np.ndarray]:
+def _plan(axis: Axis, most: int) -> tuple[Axis, Axis, np.ndarray, np.ndarray, np.ndarray]:
     """The tiles of the input and the output, and the transforms of input, kernel and output."""
 
     def tiles(points: int) -> int:
         return math.ceil(axis.outputs / (points - axis.window + 1))
 
-    points = min((n for n in POINTS if n > axis.window), key=lambda n: n * tiles(n))
+    points = min((n for n in POINTS if axis.window < n <= most), key=lambda n: n * tiles(n))
     step = points - axis.window + 1
 
     def evaluate(terms: int) -> np.ndarray:

@@ -20,7 +20,7 @@ SHAPES = {
     "strided pointwise": (9, 8, 48, 40, 1, 2, "SAME"),
     "pointwise": (5, 6, 48, 40, 1, 1, "SAME"),
 }
-TOLERANCE = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 2e-2}
+TOLERANCE = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 2e-2}
 
 
 def normal(*shape, seed=0):

@@ -35,7 +35,7 @@ BUILDS = [
     (name, "bfloat16" if target.has_bfloat16 else "float32")
     for name, target in machine.runnable().items()
 ]
-TOLERANCE = {"float32": 5e-6, "bfloat16": 2.5e-2}
+TOLERANCE = {"float32": 1e-5, "bfloat16": 2.5e-2}
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 3))
 
 
