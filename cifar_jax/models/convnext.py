@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from cifar_jax.models.layers import Conv, Dense
+from cifar_jax.models.layers import Conv, Dense, LayerNorm
 from cifar_jax.models.network import (
     Network,
     gelu,
@@ -45,7 +45,7 @@ class ConvNeXtBlock(nn.Module):
         features = x.shape[-1]
         shared: dict[str, Any] = {"kernel_init": small_normal, "dtype": self.dtype}
         y = Conv(features, (7, 7), feature_group_count=features, name="depthwise", **shared)(x)
-        y = nn.LayerNorm(dtype=self.dtype, name="norm")(y)
+        y = LayerNorm(dtype=self.dtype, name="norm")(y)
         y = Dense(4 * features, activation=gelu, name="expand", **shared)(y)
         if self.response_norm:
             y = ResponseNorm(name="response_norm")(y)
@@ -68,7 +68,7 @@ class Downsample(nn.Module):
         window = (self.side, self.side)
         layer = partial(Conv, padding="VALID", kernel_init=small_normal, dtype=self.dtype)
         conv = layer(self.features, window, strides=window, name="conv")
-        norm = nn.LayerNorm(dtype=self.dtype, name="norm")
+        norm = LayerNorm(dtype=self.dtype, name="norm")
         return norm(conv(x)) if self.is_stem else conv(norm(x))
 
 
@@ -99,4 +99,4 @@ class ConvNeXt(Network):
             for index in range(depth):
                 name = f"block{stage}_{index}"
                 x = ConvNeXtBlock(self.response_norm, next(rates), self.dtype, name=name)(x, train)
-        return nn.LayerNorm(name="norm")(x.mean(axis=(1, 2), dtype=jnp.float32))
+        return LayerNorm(name="norm")(x.mean(axis=(1, 2), dtype=jnp.float32))

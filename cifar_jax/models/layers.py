@@ -11,11 +11,12 @@ from flax.linen.linear import canonicalize_padding
 from jax import lax
 
 from cifar_jax.models.dropout import Dropout
-from cifar_jax.models.normalization import Activation, BatchNorm, batch_statistics
+from cifar_jax.models.normalization import Activation, BatchNorm, LayerNorm, batch_statistics
 from cifar_jax.models.prepared import multiply
 from cifar_jax.ops.backend import plain_xla
 from cifar_jax.ops.channelwise import channelwise
-from cifar_jax.ops.conv import Convolution, Depthwise, Product
+from cifar_jax.ops.conv import Convolution, Product
+from cifar_jax.ops.depthwise import Depthwise
 from cifar_jax.ops.pooling import max_pool
 from cifar_jax.ops.tiles import Axis
 
@@ -25,6 +26,7 @@ __all__ = [
     "Conv",
     "Dense",
     "Dropout",
+    "LayerNorm",
     "batch_statistics",
     "channelwise",
     "convolve",

@@ -1,4 +1,4 @@
-"""Batch normalization that can leave padding rows out of its statistics."""
+"""LayerNorm, and a BatchNorm that can leave padding rows out of its statistics."""
 
 import contextlib
 import contextvars
@@ -13,7 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from cifar_jax.errors import UserError
+from cifar_jax.ops import machine
+from cifar_jax.ops.backend import wants_plain
 from cifar_jax.ops.channelwise import channelwise, with_sums
+from cifar_jax.ops.layer_norm import RowNorm
 
 Activation = Callable[[jax.Array], jax.Array]  # of each element by itself, with no parameters
 
@@ -49,6 +52,23 @@ class BatchNorm(nn.BatchNorm):
         activation: Activation | None = None,
     ) -> jax.Array:
         return _batch_norm(self, x, use_running_average, mask, shortcut, activation)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm`. In its usual form it has a kernel for prediction on CPUs."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        usual = self.reduction_axes == self.feature_axes == -1 and mask is self.axis_name is None
+        target = machine.current()
+        if not (
+            usual and self.use_scale and self.use_bias and self.use_fast_variance and target
+        ) or wants_plain(x):
+            return super().__call__(x, mask=mask)
+        scale = self.param("scale", self.scale_init, x.shape[-1:], self.param_dtype)
+        bias = self.param("bias", self.bias_init, x.shape[-1:], self.param_dtype)
+        dtype = jnp.dtype(self.dtype or jnp.result_type(x, scale))
+        return RowNorm(target, self.epsilon, dtype)(x, scale, bias)[0]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import Dense
+from cifar_jax.models.layers import Dense, LayerNorm
 from cifar_jax.models.network import Network, gelu, rising_rates, small_normal, stochastic_depth
 
 POOLS = ("token", "mean", "both")
@@ -75,7 +75,7 @@ class TransformerBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool, outputs: int | None = None) -> jax.Array:
         features = x.shape[-1]
-        norm = partial(nn.LayerNorm, self.epsilon, self.dtype)
+        norm = partial(LayerNorm, self.epsilon, self.dtype)
         dense = partial(Dense, kernel_init=small_normal, dtype=self.dtype)
 
         def add(x: jax.Array, branch: jax.Array, scale_name: str) -> jax.Array:
@@ -143,7 +143,7 @@ class ViT(Network):
             name="embedding",
         )(images)
         if self.pre_norm:
-            x = nn.LayerNorm(self.epsilon, name="first_norm")(x)
+            x = LayerNorm(self.epsilon, name="first_norm")(x)
         for index, rate in enumerate(rising_rates(self.drop_path, self.depth)):
             token_only = self.pool == "token" and index == self.depth - 1
             x = TransformerBlock(
@@ -156,7 +156,7 @@ class ViT(Network):
                 dtype=self.dtype,
                 name=f"block{index}",
             )(x, train, outputs=1 if token_only else None)
-        x = nn.LayerNorm(self.epsilon, name="norm")(x)
+        x = LayerNorm(self.epsilon, name="norm")(x)
         if self.pool == "token":
             return x[:, 0]
         mean = x[:, 1 + self.registers :].mean(axis=1)

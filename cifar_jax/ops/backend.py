@@ -93,10 +93,10 @@ class Forms:
     Its derivatives are those of the plain form: right, but with no kernels.
     """
 
-    def plain(self, *operands: jax.Array) -> Sequence[jax.Array]:
+    def plain(self, *operands: Any, **keywords: Any) -> Sequence[jax.Array]:
         raise NotImplementedError
 
-    def on_cpu(self, *operands: jax.Array) -> Sequence[jax.Array]:
+    def on_cpu(self, *operands: Any, **keywords: Any) -> Sequence[jax.Array]:
         raise NotImplementedError
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:

@@ -105,14 +105,9 @@ class Channelwise(Kernel):
     inputs: tuple[tuple[int, bool], ...]  # each operand's number in the terms, and if it is a map
     outputs: tuple[tuple[formulas.Term, np.dtype | None], ...]  # a map's type; None for a sum
 
-    @property
-    def _rows(self) -> tuple[int, int]:
-        """All the rows, and those of a task."""
+    def items(self) -> tuple[int, int]:
         rows = math.prod(self.shape[:-1])
         return rows, max(math.ceil(TASK_BYTES / 2 / self.shape[-1]), math.ceil(rows / 64))
-
-    def tasks(self) -> int:
-        return math.ceil(self._rows[0] / self._rows[1])
 
     def results(self) -> list[jax.ShapeDtypeStruct]:
         sums = jax.ShapeDtypeStruct((self.tasks(), self.shape[-1]), np.float32)
@@ -122,7 +117,7 @@ class Channelwise(Kernel):
         ]
 
     def write(self, code: Code, task: Value, *buffers: Pointer) -> None:
-        (rows, each), channels = self._rows, self.shape[-1]
+        channels = self.shape[-1]
         sources = {
             i: (buffer, is_map) for (i, is_map), buffer in zip(self.inputs, buffers, strict=False)
         }
@@ -136,7 +131,7 @@ class Channelwise(Kernel):
             for total in sums.values():
                 (total + j).store(code.constant(0))
 
-        for row in code.range(task * each, code.minimum(task * each + each, rows)):
+        for row in code.range(*self.span(code, task)):
             start = row * channels
             for j, left in code.vectors(channels):
                 loaded = {

@@ -26,6 +26,12 @@ def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
+def spaced(count: int, dtype: DTypeLike) -> int:
+    """Room for `count` elements in an odd number of lines, so that strides do not collide."""
+    line = LINE // jnp.dtype(dtype).itemsize
+    return (-(-count // line) | 1) * line
+
+
 def _operator(integer: str, real: str = "", *, swap: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> "Value":
         name = real if "float" in self.type else integer
@@ -281,6 +287,16 @@ class Code:
             ]
         return rows
 
+    def sum_of_lanes(self, vector: Value) -> Value:
+        """The total, in every lane."""
+        for bit in range(self.lanes.bit_length() - 1):
+            vector += self.shuffle(vector, vector, [i ^ 1 << bit for i in range(self.lanes)])
+        return vector
+
+    def apply(self, function: str, *vectors: Value) -> Value:
+        """One of LLVM's own functions of floats."""
+        return self.call(self.vector, f"llvm.{function}.{self.suffix(self.vector)}", *vectors)
+
     def mask(self, lanes: int, count: Index | None) -> Value | None:
         if count is None or (isinstance(count, int) and count >= lanes):
             return None
@@ -309,7 +325,7 @@ class Code:
     def multiply_add(self, total: Value, a: Value, b: Value, dtype: np.dtype) -> Value:
         """`total + a * b`. In bfloat16 each lane of `a` and `b` holds a pair: two products add."""
         if dtype != jnp.bfloat16:
-            return self.call(self.vector, f"llvm.fma.{self.suffix(self.vector)}", a, b, total)
+            return self.apply("fma", a, b, total)
         a, b = (pairs.cast("bitcast", "<32 x bfloat>") for pairs in (a, b))
         return self.call(self.vector, "llvm.x86.avx512bf16.dpbf16ps.512", total, a, b)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,12 @@ from jax.typing import DTypeLike
 
 from cifar_jax.ops.backend import stored
 from cifar_jax.ops.bilinear import Bilinear
-from cifar_jax.ops.convolution_kernels import Forward, Pack, WeightGradient
-from cifar_jax.ops.sliding import DepthwiseGradient, DepthwiseSum, Fold
-from cifar_jax.ops.tiles import Axis, Windows, Winograd
+from cifar_jax.ops.forward import Forward
+from cifar_jax.ops.pack import Pack
+from cifar_jax.ops.sliding import Fold
+from cifar_jax.ops.tiles import Axis, Windows
+from cifar_jax.ops.weight_gradient import WeightGradient
+from cifar_jax.ops.winograd import Winograd
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Convolution(Bilinear):
 
     def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
         dtype = stored(self.machine, x.dtype)
-        kernel = WeightGradient(self.machine, self.method(len(x), dtype), dtype)
+        kernel = WeightGradient(self.machine, self.method(len(x), dtype))
         return sum_parts(kernel(x.astype(dtype), dy.astype(dtype))[0])
 
     def _pack(
@@ -86,30 +88,6 @@ class Convolution(Bilinear):
     def _multiply(self, method: Windows, x: jax.Array, packed: jax.Array) -> jax.Array:
         dtype = stored(self.machine, x.dtype)
         return Forward(self.machine, method, dtype)(x.astype(dtype), packed)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class Depthwise(Convolution):
-    """Each channel convolved by itself, with a kernel `w` [h, w, 1, C]."""
-
-    def prepare(self, w: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return w.astype(jnp.float32)
-
-    def forward_prepared(self, x: jax.Array, prepared: jax.Array) -> jax.Array:
-        kernel = DepthwiseSum(*self._shape(x))
-        return kernel(x.astype(kernel.dtype), prepared)[0]
-
-    def input_gradient(self, w: jax.Array, dy: jax.Array) -> jax.Array:
-        kernel = DepthwiseSum(*self._shape(dy), backward=True)
-        return kernel(dy.astype(kernel.dtype), w.astype(jnp.float32))[0]
-
-    def weight_gradient(self, x: jax.Array, dy: jax.Array) -> jax.Array:
-        kernel = DepthwiseGradient(*self._shape(x))
-        return sum_parts(kernel(x.astype(kernel.dtype), dy.astype(kernel.dtype))[0])
-
-    def _shape(self, x: jax.Array) -> tuple[Any, ...]:
-        dtype = stored(self.machine, x.dtype)
-        return self.machine, len(x), self.height, self.width, self.channels, dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -107,12 +107,11 @@ def _exp(x: Value) -> Value:
 
 def _erf(x: Value) -> Value:
     """Formula 7.1.28 of Abramowitz and Stegun. In float32 it is within 2e-6."""
-    code, suffix = x.code, x.code.suffix(x.type)
     weights = (4.30638e-5, 2.765672e-4, 1.520143e-4, 9.2705272e-3, 4.22820123e-2, 7.05230784e-2, 1)
-    power = _polynomial(code.call(x.type, f"llvm.fabs.{suffix}", x), weights)
+    power = _polynomial(x.code.apply("fabs", x), weights)
     for _ in range(4):
         power *= power
-    return code.call(x.type, f"llvm.copysign.{suffix}", 1 - code.constant(1) / power, x)
+    return x.code.apply("copysign", 1 - x.code.constant(1) / power, x)
 
 
 def _logistic(x: Value) -> Value:

@@ -16,7 +16,7 @@ from llvmlite import binding as llvm
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic, cache_dir
 from cifar_jax.ops import handler
-from cifar_jax.ops.code import Code, Value
+from cifar_jax.ops.code import Code, Index, Value
 from cifar_jax.ops.machine import Machine, cores
 
 TASK_BYTES = 1 << 17  # Less work than this is not worth handing to another thread.
@@ -37,8 +37,18 @@ class Kernel:
     def results(self) -> Sequence[jax.ShapeDtypeStruct]:
         raise NotImplementedError
 
-    def tasks(self) -> int:
+    def items(self) -> tuple[int, int]:
+        """How many pieces of work there are, such as rows, and how many a task takes."""
         raise NotImplementedError
+
+    def tasks(self) -> int:
+        count, each = self.items()
+        return -(-count // each)
+
+    def span(self, code: Code, task: Value) -> tuple[Index, Index]:
+        """Where a task's items start and end."""
+        count, each = self.items()
+        return task * each, code.minimum(task * each + each, count)
 
     def write(self, code: Code, task: Value, *buffers: Any) -> None:
         """Writes the code of one task. `buffers` point at the operands, then at the results."""

@@ -95,7 +95,7 @@ class _Search(Forms):
     pick: _Pick
     winners: bool
 
-    def plain(self, x: jax.Array) -> list[jax.Array]:  # type: ignore[override]
+    def plain(self, x: jax.Array) -> list[jax.Array]:
         best, *others = self.pick.candidates(x, -np.inf)
         winners = jnp.zeros(best.shape, jnp.uint8)
         for place, value in enumerate(others, 1):
@@ -103,7 +103,7 @@ class _Search(Forms):
             best = jnp.maximum(best, value)
         return [best, winners][: 1 + self.winners]
 
-    def on_cpu(self, x: jax.Array) -> list[jax.Array]:  # type: ignore[override]
+    def on_cpu(self, x: jax.Array) -> list[jax.Array]:
         pick, dtype = self.pick, stored(self.pick.machine, x.dtype)
         shape = len(x), pick.height, pick.width, x.shape[3]
         best, *winners = Maxima(pick.machine, *shape, dtype, winners=self.winners)(x.astype(dtype))

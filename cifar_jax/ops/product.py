@@ -23,9 +23,11 @@ def panel_width(machine: Machine, columns: int) -> int:
     return min(widths, key=lambda width: round_up(columns, width) * (1 + 4 / width))
 
 
-def block_height(machine: Machine, width: int, rows: int) -> int:
+def block_height(machine: Machine, width: int, rows: int | None = None) -> int:
     """How many rows go with them: enough to keep the multipliers busy, and little padding."""
     most = min(12, machine.registers * 3 // 4 * machine.lanes // width)
+    if rows is None:
+        return most
     heights = range(most, most * 2 // 3, -1)
     return rows if rows <= most else min(heights, key=lambda h: round_up(rows, h) * (1 + 0.5 / h))
 

@@ -45,25 +45,21 @@ class Sliding(Kernel):
     def results(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(self.shape, self.dtype)]
 
-    @property
-    def _lines(self) -> int:
+    def items(self) -> tuple[int, int]:
         images, rows, columns, channels = self.shape
-        return share(images * rows, columns * channels * 2 * self.height.window * self.width.window)
+        line_bytes = columns * channels * 2 * self.height.window * self.width.window
+        return images * rows, share(images * rows, line_bytes)
 
-    def tasks(self) -> int:
-        return math.ceil(self.images * self.shape[1] / self._lines)
-
-    def write(self, code: Code, task: Value, *buffers: Any) -> None:
-        images, rows, columns, _ = self.shape
-        first = task * self._lines
-        for line in code.range(first, code.minimum(first + self._lines, images * rows)):
+    def write(self, code: Code, task: Value, *buffers: Pointer) -> None:
+        _, rows, columns, _ = self.shape
+        for line in code.range(*self.span(code, task)):
             for column in code.range(0, columns):
 
                 def visits(
                     line: Index = line, column: Index = column
                 ) -> Iterator[tuple[Index, Index]]:
-                    for i, y in self._meets(code, self.height, line // rows, line % rows):
-                        for j, x in self._meets(code, self.width, y, column):
+                    for i, y in self.meets(code, self.height, line // rows, line % rows):
+                        for j, x in self.meets(code, self.width, y, column):
                             yield i * self.width.window + j, x
 
                 for vectors in self.chunks(code):
@@ -77,9 +73,10 @@ class Sliding(Kernel):
             starts = [first + i * lanes for i in range(count)]
             yield [(j, self.channels - j if self.channels % lanes else None) for j in starts]
 
-    def _meets(
+    def meets(
         self, code: Code, axis: Axis, outer: Index, at: Index
     ) -> Iterator[tuple[Index, Index]]:
+        """A loop along one axis. The numbers count on from `outer`, that of the axes before."""
         if self.backward:
             at += axis.padding[0]
             low = code.maximum(at - axis.window + axis.stride, 0) // axis.stride
@@ -122,63 +119,6 @@ class Fold(Sliding):
             return (windows + (window * taps + place) * self.channels + j).load(left)
 
         self.add_up(code, x + here * self.channels, visits, vectors, term)
-
-
-@dataclasses.dataclass(frozen=True)
-class DepthwiseSum(Sliding):
-    """A depthwise convolution by float32 weights [h, w, 1, C], or its input's gradient."""
-
-    def pixel(
-        self, code: Code, here: Index, visits: Visits, vectors: Vectors, *buffers: Any
-    ) -> None:
-        (x, w, y), channels = buffers, self.channels
-
-        def term(place: Index, other: Index, j: Index, left: Index) -> Value:
-            return (x + other * channels + j).load(left) * (w + place * channels + j).load(left)
-
-        self.add_up(code, y + here * channels, visits, vectors, term)
-
-
-@dataclasses.dataclass(frozen=True)
-class DepthwiseGradient(Sliding):
-    """Images and the output's gradient to each image's share of the weights', [N, h, w, 1, C]."""
-
-    def results(self) -> list[jax.ShapeDtypeStruct]:
-        shape = (self.images, self.height.window, self.width.window, 1, self.channels)
-        return [jax.ShapeDtypeStruct(shape, np.float32)]
-
-    def tasks(self) -> int:
-        return self.images
-
-    def write(self, code: Code, task: Value, *buffers: Any) -> None:
-        (x, dy, dw), channels, across = buffers, self.channels, self.width.window
-        taps = self.height.window * across
-
-        def pairs(axis: Axis, place: Index) -> Iterator[tuple[Index, Index]]:
-            """A loop over the outputs whose window has a pixel at this place, with that pixel."""
-            shift = axis.padding[0] - place
-            low, high = (
-                code.maximum(end + shift + axis.stride - 1, 0) // axis.stride
-                for end in (0, axis.size)
-            )
-            for output in code.range(low, code.minimum(high, axis.outputs)):
-                yield output, output * axis.stride - shift
-
-        def term(output: Index, pixel: Index, j: Index, left: Index) -> Value:
-            return (dy + output * channels + j).load(left) * (x + pixel * channels + j).load(left)
-
-        for vectors in self.chunks(code):
-            for tap in code.range(0, taps):
-
-                def visits(tap: Index = tap) -> Iterator[tuple[Index, Index]]:
-                    for row, y in pairs(self.height, tap // across):
-                        for column, position in pairs(self.width, tap % across):
-                            output = (
-                                task * self.height.outputs + row
-                            ) * self.width.outputs + column
-                            yield output, (task * self.height.size + y) * self.width.size + position
-
-                self.add_up(code, dw + (task * taps + tap) * channels, visits, vectors, term)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,34 +1,13 @@
-"""The two ways to cut a convolution into matrix products.
+"""How a convolution is cut into matrix products.
 
 A method cuts the images into tiles. It turns each tile into one row at each of some points, and
 the rows at a point are multiplied by the kernel's matrix for that point. `Windows` is the direct
-sum: a tile is one window, and there is one point. `Winograd` saves products.
+sum: a tile is one window, and there is one point. `winograd.py` has the other method.
 """
 
 import dataclasses
-import functools
-import itertools
-import math
-import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
-
-from cifar_jax.ops.code import LINE, Code, Index, Pointer, Value
-
-# Winograd's points, by their number; the last is always infinity. In bfloat16 these sets have half
-# the error of the usual (0, ±1, ±2): about 1% of the output's deviation with six points.
-POINTS = {
-    4: (0, 1, -1),
-    5: (0.4, -0.4, 1.5, -1.5),
-    6: (0, 0.625, -0.625, 1.5, -1.5),
-    8: (0, 1, -1, 2, -2, 0.5, -0.5),
-}
-
-Grid = list[list[Any]]
-# Given a vector of features of a tile, as rows of pixels, and the number of the first feature.
-Finish = Callable[[Grid, Index, Index | None], Grid]
+from cifar_jax.ops.code import Code, Index, Pointer, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +24,9 @@ class Axis:
         return (self.size + sum(self.padding) - self.window) // self.stride + 1
 
     def reversed(self) -> "Axis":
-        """At stride 1, the input's gradient is a convolution too, with the kernel mirrored."""
-        low, high = (self.window - 1 - pad for pad in self.padding)
-        return Axis(self.outputs, self.window, 1, (low, high))
+        """The input's gradient is a convolution of the outputs, spread `stride` apart."""
+        size, before = (self.outputs - 1) * self.stride + 1, self.padding[0]
+        return Axis(size, self.window, 1, (self.window - 1 - before, self.size + before - size))
 
     def outside(self, position: Index) -> Value | bool:
         """Whether a position in one of the windows lies in the padding."""
@@ -82,7 +61,7 @@ class Windows:
     ) -> None:
         """Writes a tile's rows, `plane` apart, for `count` channels. Zeros follow each row."""
         height, width, channels = self.height, self.width, self.channels
-        image, top, left = _corner(tile, height, width)
+        image, top, left = corner_of(tile, height, width)
         zeros = code.zeros(width.window * channels, x.dtype)
 
         def copy(run: int) -> None:
@@ -115,140 +94,28 @@ class Windows:
         """The same for `count` features of the output's gradient."""
         _copy(code, dy + tile * self.features, rows, count)
 
-    def output_pixels(self, code: Code, y: Pointer, tile: Index) -> Grid:
-        return [[y + tile * self.features]]
-
-    def coming_output(self, y: Pointer, tile: Index) -> list[Pointer]:
-        return []
-
-    def to_output(self, values: list[Value]) -> Grid:
-        """From the products at each point to a tile's pixels."""
-        return [values]
-
     def from_kernel(self, values: list[Value]) -> list[Value]:
+        """From weights to their values at each point."""
         return values
 
-    to_kernel = from_kernel
+    def output_pixels(self, code: Code, y: Pointer, tile: Index) -> tuple[list[Pointer], ...]:
+        """Where a tile's results go, and the pixels to fetch ahead of time."""
+        return [y + tile * self.features], []
 
-
-@dataclasses.dataclass(frozen=True)
-class Winograd(Windows):
-    """Winograd's convolution (Lavin and Gray, arXiv:1509.09308), for stride 1.
-
-    Convolving is multiplying polynomials, and polynomials multiply point by point. So transform
-    tiles and kernel to their values at a few points, multiply there, and transform back. With 6x6
-    points a 3x3 kernel yields a 4x4 tile for 36 products, where the direct sum takes 144.
-    """
-
-    most_points: int = 6  # along an axis. More save more products, and lose more accuracy.
-
-    @functools.cached_property
-    def _axes(self) -> tuple[tuple[Any, ...], ...]:
-        """Down and across: the tiles of the input and of the output, and the three transforms."""
-        return tuple(
-            zip(*(_plan(a, self.most_points) for a in (self.height, self.width)), strict=True)
-        )
-
-    @property
-    def points(self) -> int:
-        return math.prod(axis.window for axis in self._axes[0])
-
-    @property
-    def taps(self) -> int:
-        return 1
-
-    @property
-    def tiles(self) -> int:
-        return self.images * math.prod(axis.outputs for axis in self._axes[0])
-
-    def from_input(
-        self, code: Code, x: Pointer, tile: Index, count: int, rows: Pointer, plane: int
-    ) -> None:
-        _transform_tile(
-            code, self._axes[2], self._axes[0], self.channels, x, tile, count, rows, plane
-        )
-
-    def from_output(
-        self, code: Code, dy: Pointer, tile: Index, count: int, rows: Pointer, plane: int
-    ) -> None:
-        _transform_tile(
-            code, self._axes[4], self._axes[1], self.features, dy, tile, count, rows, plane
-        )
-
-    def output_pixels(self, code: Code, y: Pointer, tile: Index) -> Grid:
-        discarded = code.scratch(self.features + LINE, y.dtype)
-        return _pixels(y, tile, *self._axes[1], self.features, discarded)
-
-    def coming_output(self, y: Pointer, tile: Index) -> list[Pointer]:
-        return _coming(y, tile, *self._axes[1], self.features)
-
-    def to_output(self, values: list[Value]) -> Grid:
-        return list(_transform([matrix.T for matrix in self._axes[4]], values.__getitem__))
-
-    def from_kernel(self, values: list[Value]) -> list[Value]:
-        return flat(_transform(self._axes[3], values.__getitem__))
+    def to_output(self, values: list[Value]) -> list[Value]:
+        """From the products at each point to a tile's pixels."""
+        return values
 
     def to_kernel(self, values: list[Value]) -> list[Value]:
-        return flat(_transform([matrix.T for matrix in self._axes[3]], values.__getitem__))
+        """From the products at each point to the weights' gradient."""
+        return values
 
 
-def flat(rows: Iterable[list[Any]]) -> list[Any]:
-    return [item for row in rows for item in row]
-
-
-def _plan(axis: Axis, most: int) -> tuple[Axis, Axis, np.ndarray, np.ndarray, np.ndarray]:
-    """The tiles of the input and the output, and the transforms of input, kernel and output."""
-
-    def tiles(points: int) -> int:
-        return math.ceil(axis.outputs / (points - axis.window + 1))
-
-    points = min((n for n in POINTS if axis.window < n <= most), key=lambda n: n * tiles(n))
-    step = points - axis.window + 1
-
-    def evaluate(terms: int) -> np.ndarray:
-        """From a polynomial's coefficients to its values. At infinity the highest one counts."""
-        return np.vstack([np.vander(POINTS[points], terms, increasing=True), np.eye(terms)[-1]])
-
-    interpolate = np.linalg.inv(evaluate(points)).T.round(12)
-    # The kernel is transformed least often, so it takes the factor that makes these end in 1.
-    scale = np.array([[row[row != 0][-1]] for row in interpolate])
-    extra = tiles(points) * step - axis.outputs
-    return (
-        Axis(axis.size, points, step, (axis.padding[0], axis.padding[1] + extra)),
-        Axis(axis.outputs, step, step, (0, extra)),
-        interpolate / scale,
-        evaluate(axis.window) * scale,
-        evaluate(step),
-    )
-
-
-def _corner(tile: Index, height: Axis, width: Axis) -> tuple[Index, Index, Index]:
+def corner_of(tile: Index, height: Axis, width: Axis) -> tuple[Index, Index, Index]:
     """A tile's image, and its first row and column there."""
     line, column = tile // width.outputs, tile % width.outputs
     top = line % height.outputs * height.stride - height.padding[0]
     return line // height.outputs, top, column * width.stride - width.padding[0]
-
-
-def _pixels(x: Pointer, tile: Index, height: Axis, width: Axis, depth: int, other: Pointer) -> Grid:
-    """The address of each pixel of a tile, or `other` for those outside the image."""
-    image, top, left = _corner(tile, height, width)
-    corner = x + ((image * height.size + top) * width.size + left) * depth
-    beside = [width.outside(left + j) for j in range(width.window)]
-    return [
-        [
-            (corner + (i * width.size + j) * depth).unless(beside[j], other).unless(beyond, other)
-            for j in range(width.window)
-        ]
-        for i, beyond in enumerate(height.outside(top + i) for i in range(height.window))
-    ]
-
-
-def _coming(x: Pointer, tile: Index, height: Axis, width: Axis, depth: int) -> list[Pointer]:
-    """The pixels that a later tile is the first to touch. The CPU cannot foresee their pattern."""
-    image, top, left = _corner(tile + (2 if depth > 64 else 4), height, width)
-    corner = x + ((image * height.size + top) * width.size + left) * depth
-    rows, columns = (range(a.window - a.stride, a.window) for a in (height, width))
-    return [corner + (i * width.size + j) * depth for i in rows for j in columns]
 
 
 def _copy(code: Code, source: Pointer, target: Pointer, count: int) -> None:
@@ -259,59 +126,3 @@ def _copy(code: Code, source: Pointer, target: Pointer, count: int) -> None:
         (target + start).write((source + start).read(lanes))
     if whole < count:
         (target + whole).write((source + whole).read(lanes, count - whole))
-
-
-def _transform_tile(
-    code: Code,
-    matrices: Sequence[np.ndarray],
-    axes: Sequence[Axis],
-    depth: int,
-    x: Pointer,
-    tile: Index,
-    count: int,
-    rows: Pointer,
-    plane: int,
-) -> None:
-    sources = flat(_pixels(x, tile, *axes, depth, code.zeros(count, x.dtype)))
-    coming = _coming(x, tile, *axes, depth)
-    for start, left in code.vectors(count):
-        for pixel in coming:
-            (pixel + start).prefetch()
-        lines = _transform(matrices, lambda i: (sources[i] + start).load(left))  # noqa: B023
-        for point, value in enumerate(itertools.chain.from_iterable(lines)):
-            (rows + start + point * plane).store(value)
-
-
-def _transform(
-    matrices: Sequence[np.ndarray], load: Callable[[int], Value]
-) -> Iterator[list[Value]]:
-    """The rows of `down @ values @ across.T`, in an order that keeps few values alive."""
-    down, across = matrices
-    height, width = down.shape[1], across.shape[1]
-    columns = [_apply(down, [load(i * width + j) for i in range(height)]) for j in range(width)]
-    return (_apply(across, line) for line in zip(*columns, strict=True))
-
-
-def _apply(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
-    """`matrix @ values`, grouped so that the points p and -p have sums in common to reuse."""
-    results = []
-    for row in matrix.round(9):
-        places = np.flatnonzero(row)
-        paired = len(set(abs(row[places]))) < len(places)
-        groups: dict[float, list[tuple[float, Value]]] = {}
-        for place in places:
-            groups.setdefault(abs(row[place]) if paired else place % 2, []).append(
-                (row[place], values[place])
-            )
-        parts = []
-        for terms in groups.values():
-            factor = next((weight for weight, _ in terms if abs(weight) == 1), terms[-1][0])
-            parts.append((factor, _sum([(weight / factor, value) for weight, value in terms])))
-        results.append(_sum(parts))
-    return results
-
-
-def _sum(terms: list[tuple[float, Value]]) -> Value:
-    """Starts from a term of weight 1, so that each other costs one instruction."""
-    ordered = sorted(terms, key=lambda term: term[0] != 1)
-    return functools.reduce(operator.add, (value * weight for weight, value in ordered))

@@ -5,6 +5,7 @@ Set KERNEL_EXAMPLES to try more shapes than the few that the suite has time for.
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import shutil
@@ -12,6 +13,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,10 +24,11 @@ from llvmlite import binding as llvm
 from numpy.testing import assert_array_equal
 
 from cifar_jax.errors import UserError
-from cifar_jax.models.layers import channelwise, convolve, max_pool, plain_xla
+from cifar_jax.models.layers import LayerNorm, channelwise, convolve, max_pool, plain_xla
 from cifar_jax.ops import handler, kernel, machine
 from cifar_jax.ops.code import LINE, round_up
-from cifar_jax.ops.conv import Convolution, Depthwise
+from cifar_jax.ops.conv import Convolution
+from cifar_jax.ops.depthwise import Depthwise
 from cifar_jax.ops.tiles import Axis
 
 pytestmark = pytest.mark.skipif(
@@ -153,6 +156,21 @@ def test_pools_and_activations_stay_inside_their_buffers(target, dtype, monkeypa
         expected = derivatives(pool_and_activate, np.float32(x), bias)
     with run_by(between_guards):
         assert_close(derivatives(pool_and_activate, x, bias), expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("target", "dtype"), BUILDS)
+def test_layer_norm_matches_flax_and_stays_inside_its_buffers(target, dtype, monkeypatch):
+    monkeypatch.setenv(machine.VARIABLE, target)
+    x = (normal(3, 50, 37) + 1).astype(jnp.dtype(dtype))
+    variables = {"params": {"scale": normal(37), "bias": normal(37, seed=1)}}
+    ours, theirs = (
+        functools.partial(kind(1e-3, dtype).apply, variables) for kind in (LayerNorm, nn.LayerNorm)
+    )
+    expected = [np.float32(part) for part in derivatives(theirs, x)]
+    assert "@Standardise_" in jax.jit(ours).lower(x).as_text()
+    with run_by(between_guards):
+        assert_close([jax.jit(lambda x: ours(x))(x)], expected[:1], TOLERANCE[dtype])
+    assert_close(derivatives(ours, x), expected, TOLERANCE[dtype])
 
 
 def for_arm(module):
