@@ -37,9 +37,9 @@ class VGG(ScalableNetwork):
         conv = partial(Conv, kernel_size=(3, 3), kernel_init=he_normal, **shared)
         x = images
         for features in map(self.scaled, BLOCKS):
-            x = conv(features)(x)
+            x = conv(features=features)(x)
             # A rising activation commutes with the pool, and after it has a quarter of the work.
-            x = conv(features, pool=partial(max_pool, window=2))(x)
+            x = conv(features=features, pool=partial(max_pool, window=2))(x)
         x = flatten(x)
         for features in map(self.scaled, HIDDEN):
             x = Dropout(self.dropout, deterministic=not train)(x)

@@ -47,7 +47,9 @@ def _terms(jaxpr: Any, inputs: list[Term]) -> list[Term]:
 
     def read(atom: Any) -> Term:
         if isinstance(atom, Literal):
-            return Term("constant" if atom.aval.dtype.kind == "f" else "?", detail=float(atom.val))
+            return Term(
+                "constant" if np.result_type(atom.val).kind == "f" else "?", detail=float(atom.val)
+            )
         return known.get(atom, Term("?"))
 
     for equation in jaxpr.eqns:

@@ -28,7 +28,8 @@ Job = enum.IntEnum(
     "Job", "DONE HOLDERS THREADS COUNTERS FUTURE API TASK TASKS SCRATCH BUFFERS", start=0
 )
 # A block of scratch memory that is kept between calls, for one thread at a time.
-Slot, SLOTS = enum.IntEnum("Slot", "TAKEN SIZE BLOCK", start=0), 509
+Slot = enum.IntEnum("Slot", "TAKEN SIZE BLOCK", start=0)
+SLOTS = 509
 
 
 def shared_module(machine: Machine) -> str:
@@ -91,7 +92,10 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
             (0, threads, threads, counters, future, api, task, tasks, scratch)
         ):
             _set(job, word, field)
-        for each, first, count in zip(lists, (0, operands), (operands, results), strict=True):
+        for each, first, count in (
+            (lists[0], code.integer(0), operands),
+            (lists[1], operands, results),
+        ):
             for i in code.range(0, count):
                 buffer = _get(_get(each, LIST_ITEMS), i)
                 _set(job, Job.BUFFERS + first + i, _get(buffer, BUFFER_DATA))

@@ -154,7 +154,7 @@ def _apply(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
     """`matrix @ values`, grouped so that the points p and -p have sums in common to reuse."""
     results = []
     for row in matrix.round(9):
-        places = np.flatnonzero(row)
+        places = np.flatnonzero(row).tolist()
         paired = len(set(abs(row[places]))) < len(places)
         groups: dict[float, list[tuple[float, Value]]] = {}
         for place in places:

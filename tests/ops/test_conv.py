@@ -206,6 +206,7 @@ def test_a_free_batch_size_exports():
         (Conv, {"kernel_size": (3, 3), "padding": "REFLECT"}, (6, 6, 16)),
         (Conv, {"kernel_size": (3, 3), "kernel_dilation": 2}, (2, 6, 6, 16)),
         (Conv, {"kernel_size": (3, 3), "feature_group_count": 4}, (2, 6, 6, 16)),
+        (Conv, {"kernel_size": (7, 7), "feature_group_count": 16}, (2, 8, 8, 16)),
         (Conv, {"kernel_size": 3}, (2, 6, 16)),
         (Dense, {}, (5,)),
         (Dense, {}, (3, 2048, 5)),
