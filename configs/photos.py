@@ -25,7 +25,7 @@ def from_pretrained(config: ConfigDict, variant: str) -> ConfigDict:
     config.data.image_size = 126  # nine of its patches
     config.train.fit_head = True
     # The rest is for the epochs after the head's fit, of which `frozen` has none unless asked.
-    config.augment.resized_crop = 0.5
+    config.augment.resized_crop = 0.7
     config.augment.flip = "random"
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 5e-5
@@ -41,7 +41,7 @@ def from_pretrained(config: ConfigDict, variant: str) -> ConfigDict:
     else:
         config.train.epochs = 5
         config.optimizer.layer_decay = 0.85
-        config.model.drop_path = 0.1
+        config.model.drop_path = 0.05
     return config
 
 
