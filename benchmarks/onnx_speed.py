@@ -23,7 +23,7 @@ from cifar_jax.files import write_json
 from cifar_jax.inference.onnx_file import run_session, start_session
 
 Predict = Callable[[np.ndarray], np.ndarray]
-MEAN, STD = np.float32([0.49, 0.48, 0.45]), np.float32([0.25, 0.24, 0.26])
+MEAN, STD = np.array([[0.49, 0.48, 0.45], [0.25, 0.24, 0.26]], np.float32)
 CALIBRATION_IMAGES = 10
 
 

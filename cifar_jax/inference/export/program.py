@@ -58,8 +58,8 @@ class Program:
         """Pixels that were scaled from the common range of values, as if from the net's own."""
         if net.decoding == self.decoding:
             return pixels
-        common: Any = self.decoding.value_range
-        (black, white), (low, high) = common, net.decoding.value_range
+        ranges: Any = self.decoding.value_range, net.decoding.value_range
+        (black, white), (low, high) = ranges
         gain, shift = (white - black) / (high - low), 255 * (black - low) / (high - low)
         # Whole 256ths are exact in float32, so that every runtime rounds the result alike.
         levels = pixels * np.float32(round(256 * gain) / 256) + np.float32(round(256 * shift) / 256)

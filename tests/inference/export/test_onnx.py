@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from PIL import Image
-from tiny import ROOT
+from tiny import ROOT, tiny_config
 
 import cifar_jax
 from cifar_jax.errors import UserError
@@ -96,12 +96,15 @@ def test_int8_reports_what_it_costs(tiny_run, file, tmp_path, cli):
     assert before["loss"] != after["loss"]
 
 
-def test_int8_without_held_out_images_reports_agreement(run, tmp_path):
-    seen = cifar_jax.evaluate(run, split="train")
-    data = {"train": (seen.take(np.arange(len(seen.labels))), seen.labels)}
-    report = export(run, tmp_path / "small.onnx", format="onnx", quantize="int8", data=data)
+def test_a_file_of_folds_has_no_held_out_image_among_their_own(digits, tmp_path):
+    data = digits.train.take(np.arange(128)), digits.train.labels[:128]
+    config = tiny_config({"data.folds": 2, "train.epochs": 1, "data.limit": 0})
+    folds = cifar_jax.train(config, tmp_path / "folds", data=data)
+    report = export(folds, tmp_path / "folds.onnx", format="onnx", quantize="int8", data=data)
     assert "accuracy" not in report
-    assert float(re.search(r"same class for ([\d.]+)% of \d+ train images", report)[1]) > 90
+    assert float(re.search(r"same class for ([\d.]+)% of 128 train images", report)[1]) > 80
+    with pytest.raises(UserError, match="trained on every image"):
+        cifar_jax.evaluate(cifar_jax.load(tmp_path / "folds.onnx"), data=data)
 
 
 class Odd(nn.Module):

@@ -133,7 +133,7 @@ def _absorb(node: Node, scale: np.ndarray, shift: np.ndarray) -> Value | None:
         if not isinstance(weights, np.ndarray) or not isinstance(bias, np.ndarray):
             return None
         scaled = (weights.T * scale).T
-        return node.reading(x, np.float32(scaled), np.float32(bias * scale + shift))
+        return node.reading(x, scaled.astype("f4"), (bias * scale + shift).astype("f4"))
     if node.op == "Affine":
         return affine(node, scale, shift)
     if (before := _own_input(node)) is None:

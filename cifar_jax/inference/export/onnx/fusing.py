@@ -111,7 +111,7 @@ def _layer_norms(node: Node, x: Node, root: Node) -> Iterator[Node]:
 def _agree(first: Node, second: Node, source: Node) -> bool:
     def probe(shape: tuple[int, ...]) -> np.ndarray:
         rows = _rows(_normal(shape))
-        return (rows * np.resize(np.float32(SCALES), (len(rows), 1))).reshape(shape)
+        return (rows * np.resize(SCALES, len(rows))[:, None]).reshape(shape)
 
     theirs, ours = map(_rows, _run(source, [first, second], probe))
     return bool((abs(theirs - ours) <= 2e-5 * abs(theirs).max(-1, keepdims=True)).all())

@@ -45,10 +45,10 @@ def cut(x: Value, slices: dict[int, slice]) -> Value:
 def row(x: Value, index: int, *, axis: int) -> Value:
     if not isinstance(x, Node | np.ndarray):
         return x[index]  # random keys
-    return reshape(cut(x, {axis: slice(index, index + 1)}), np.delete(x.shape, axis))
+    return reshape(cut(x, {axis: slice(index, index + 1)}), x.shape[:axis] + x.shape[axis + 1 :])
 
 
-def concatenate(parts: Sequence[Value], *, axis: int) -> Value:
+def concatenate(parts: Sequence[Any], *, axis: int) -> Value:
     if not any(isinstance(part, Node) for part in parts):
         return np.concatenate(parts, axis)
     shape = list(parts[0].shape)

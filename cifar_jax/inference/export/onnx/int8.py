@@ -60,7 +60,7 @@ class Quantizer:
         gives for the layer, if it gives one: int8 or float16.
         """
         rounded = self._integer_tensors(integer)
-        new: dict[Node, Value] = {}
+        new: dict[Any, Any] = {}
         entries: dict[Node, Node] = {}  # float tensors, as rounded for the layers that read them
         for node in self.nodes:
             inputs = [new[x] if isinstance(x, Node) else x for x in node.inputs]
@@ -132,7 +132,7 @@ class Quantizer:
         reach, weights = (np.maximum(v, 1e-3 * np.median(v) + 1e-12) for v in (reach, weights))
         return centre, np.sqrt(reach / weights)
 
-    def _enter(self, node: Node, new: Value, entries: dict[Any, Node]) -> Node:
+    def _enter(self, node: Node, new: Node, entries: dict[Any, Node]) -> Node:
         """The float input of an integer node, rounded."""
         x = node.inputs[0]
         if x.op == "Cast" and x.inputs[0].dtype == np.uint8:  # pixels need no rounding

@@ -77,7 +77,7 @@ def _affine(node: Node) -> Value | None:
     return x
 
 
-def _hand_on_transpose(node: Node) -> Node | None:
+def _hand_on_transpose(node: Node) -> Value | None:
     transposed = next((x for x in node.inputs if is_op(x, "Transpose")), None)
     if not isinstance(transposed, Node):
         return None

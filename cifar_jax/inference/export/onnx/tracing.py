@@ -36,6 +36,7 @@ def trace(function: Callable[[jax.Array], Any], shape: Sequence[int], dtype: Any
         jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(source.shape, dtype))
     needed, _ = dce_jaxpr(jaxpr.jaxpr, [True], instantiate=True)
     (output,) = _call(needed, [source], jaxpr.consts)
+    assert isinstance(output, Node)  # It has the batch's size, which no constant has.
     return output
 
 
@@ -46,8 +47,9 @@ def _call(jaxpr: Any, arguments: Sequence[Value], constants: Sequence[Any] = ())
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> Value:
+        dtype = getattr(atom.aval, "dtype", None)
         if isinstance(atom, core.Literal):
-            return _constant(np.asarray(atom.val, atom.aval.dtype))
+            return _constant(np.asarray(atom.val, dtype))
         return values[atom]
 
     for equation in jaxpr.eqns:
@@ -64,7 +66,7 @@ def _call(jaxpr: Any, arguments: Sequence[Value], constants: Sequence[Any] = ())
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _translate(equation: Any, inputs: list[Value]) -> Sequence[Value]:
+def _translate(equation: Any, inputs: list[Any]) -> Sequence[Value]:
     name, params = equation.primitive.name, equation.params
     if name in CALLS:
         return _call(params[CALLS[name]], inputs)

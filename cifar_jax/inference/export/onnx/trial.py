@@ -65,7 +65,7 @@ def find_images(program: Program, data: Any) -> Images:
     try:
         held = held_out(folders, classes, data)
         # All members answer in the file, so it has trained on what only one fold held out.
-        if held.name != "train" and (free := held.scorers.all(0)).any():
+        if held.name != "train" and len(free := np.flatnonzero(held.scorers.all(0))):
             return Images(calibration, decoded(held).subset(free), held.name)
     except UserError:
         pass
