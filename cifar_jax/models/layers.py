@@ -48,7 +48,11 @@ def convolve(
     A kernel [h, w, 1, C] convolves each channel by itself.
     """
     function = _convolution(x, kernel, strides, padding)
-    return function.plain(x, kernel) if _is_tiny(function, kernel) else function(x, kernel)
+    return (
+        function.plain(x, kernel)
+        if _is_tiny(function.outputs, kernel.size)
+        else function(x, kernel)
+    )
 
 
 def _convolution(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any) -> Convolution:
@@ -60,11 +64,11 @@ def _convolution(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any) ->
     return kind(height, width, channels, kernel.shape[3])
 
 
-def _is_tiny(function: Convolution, kernel: jax.Array) -> bool:
-    outputs = (function.height.outputs, function.width.outputs)
-    if any(map(jax.export.is_symbolic_dim, outputs)):
-        return False
-    return min(outputs) < 1 or math.prod(outputs) * kernel.size < TINY
+def _is_tiny(positions: Sequence[int], weights: int, limit: int = TINY) -> bool:
+    """Whether a layer that is applied at `positions` in each image is too small for a kernel."""
+    if any(map(jax.export.is_symbolic_dim, positions)):
+        return True
+    return math.prod(max(count, 0) for count in positions) * weights < limit
 
 
 class Conv(nn.Conv):
@@ -88,7 +92,7 @@ class Conv(nn.Conv):
         x, kernel, bias = _operands(self, inputs, (*self.kernel_size, channels, self.features))  # type: ignore[misc]
         strides = np.broadcast_to(self.strides or 1, 2).tolist()
         function = _convolution(x, kernel, strides, canonicalize_padding(self.padding, 2))
-        tiny = _is_tiny(function, kernel)
+        tiny = _is_tiny(function.outputs, kernel.size)
         y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
         return _finish(self, self.pool(y) if self.pool else y, bias)
 
@@ -116,7 +120,7 @@ class Dense(nn.Dense):
             return _finish(self, super().__call__(inputs), None)
         x, kernel, bias = _operands(self, inputs, (inputs.shape[-1], self.features))
         function = Product(*kernel.shape)
-        tiny = math.prod(x.shape[1:-1]) * kernel.size < TINY // 8
+        tiny = _is_tiny(x.shape[1:-1], kernel.size, TINY // 8)
         y = function.plain(x, kernel) if tiny else multiply(self, function, x, kernel)
         return _finish(self, y, bias)
 

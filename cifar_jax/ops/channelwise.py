@@ -19,9 +19,10 @@ from jax.typing import DTypeLike
 
 from cifar_jax.ops import formulas
 from cifar_jax.ops.backend import implement, result_type, stored, wants_plain
-from cifar_jax.ops.code import Code, Pointer, Value
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.kernel import TASK_BYTES, Kernel
 from cifar_jax.ops.machine import Machine, current
+from cifar_jax.ops.values import Pointer, Value
 
 Types = tuple[jax.ShapeDtypeStruct, ...]
 TINY = 2**10  # With fewer values for each image, XLA's own code will do, and it compiles sooner.

@@ -30,6 +30,10 @@ class Convolution(Bilinear):
     channels: int
     features: int
 
+    @property
+    def outputs(self) -> tuple[int, int]:
+        return self.height.outputs, self.width.outputs
+
     def plain(self, x: jax.Array, w: jax.Array) -> jax.Array:
         return lax.conv_general_dilated(
             x,

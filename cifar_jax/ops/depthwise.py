@@ -11,10 +11,11 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from cifar_jax.ops.backend import stored
-from cifar_jax.ops.code import Code, Index, Pointer, Value, Variable
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.conv import Convolution, sum_parts
 from cifar_jax.ops.sliding import Sliding
 from cifar_jax.ops.tiles import Axis
+from cifar_jax.ops.values import Index, Pointer, Value, Variable
 
 
 @dataclasses.dataclass(frozen=True)

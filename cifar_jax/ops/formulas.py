@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from cifar_jax.ops.code import Code, Value
+from cifar_jax.ops.code import Code
+from cifar_jax.ops.values import Value
 
 # What these do to a single number of an unchanged type.
 _IDENTITIES = ("convert_element_type", "broadcast_in_dim", "reduce_sum", "stop_gradient", "copy")

@@ -10,10 +10,11 @@ import math
 import jax
 import numpy as np
 
-from cifar_jax.ops.code import LINE, Code, Index, Pointer, Value, round_up, spaced
+from cifar_jax.ops.code import LINE, Code, round_up, spaced
 from cifar_jax.ops.machine import cores
 from cifar_jax.ops.pack import Packed
 from cifar_jax.ops.product import block_height, multiply, per_word
+from cifar_jax.ops.values import Index, Pointer, Value
 
 BLOCK_BYTES = 400_000  # of a task's rows and sums, for a second-level cache of 1 MB
 FEWEST_TILES, MOST_TILES = 48, 192  # in a task. Each task reads all the weights.

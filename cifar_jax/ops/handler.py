@@ -12,8 +12,9 @@ version 0.3. Later minor versions only add to them.
 import enum
 import sys
 
-from cifar_jax.ops.code import LINE, Code, Index, Value, Variable
+from cifar_jax.ops.code import LINE, Code
 from cifar_jax.ops.machine import Machine
+from cifar_jax.ops.values import Index, Value, Variable
 
 MINOR_VERSION = 3
 Frame = enum.IntEnum(
@@ -88,9 +89,8 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
         first_counter = Job.BUFFERS + operands + results
         job = code.call("i64", "malloc", 8 * first_counter + LINE * (threads + 1))
         counters = job + 8 * first_counter + LINE
-        for word, field in enumerate(
-            (0, threads, threads, counters, future, api, task, tasks, scratch)
-        ):
+        fields = 0, threads, threads, counters, future, api, task, tasks, scratch
+        for word, field in enumerate(fields):
             _set(job, word, field)
         for each, first, count in (
             (lists[0], code.integer(0), operands),
@@ -101,10 +101,9 @@ def _dispatch(code: Code, frame: Value, task: Value, tasks: Value, scratch: Valu
                 _set(job, Job.BUFFERS + first + i, _get(buffer, BUFFER_DATA))
         for run in code.range(0, threads):
             _set(counters + LINE * run, 0, run * tasks // threads)
+        work = Value(code, "ptr", "@work").cast("ptrtoint", "i64")
         for _ in code.range(1, threads):
-            _ask(
-                api, Api.SCHEDULE, context, Value(code, "ptr", "@work").cast("ptrtoint", "i64"), job
-            )
+            _ask(api, Api.SCHEDULE, context, work, job)
         code.call("void", "work", job)
 
 
@@ -113,11 +112,9 @@ def _work(code: Code, job: Value) -> None:
     task, buffers = _get(job, Job.TASK).cast("inttoptr", "ptr").name, job + 8 * Job.BUFFERS
     slot = _take_scratch(code, _get(job, Job.SCRATCH) + LINE)
     scratch = (_get(slot, Slot.BLOCK) + (LINE - 1)) & -LINE
-    home = (
-        code.call("i32", "sched_getcpu").cast("zext", "i64")
-        if sys.platform == "linux"
-        else slot // LINE
-    )
+    home = slot // LINE  # Stands for the thread, where the system cannot name the core.
+    if sys.platform == "linux":
+        home = code.call("i32", "sched_getcpu").cast("zext", "i64")
     for turn in code.range(0, threads):
         run = (home + turn) % threads
         counter, end = _get(job, Job.COUNTERS) + LINE * run, (run + 1) * tasks // threads
@@ -142,10 +139,8 @@ def _take_scratch(code: Code, size: Value) -> Value:
     code.globals["slots"] = (
         f"@slots = internal global [{SLOTS * LINE} x i8] zeroinitializer, align 64"
     )
-    slots, number = (
-        Value(code, "ptr", "@slots").cast("ptrtoint", "i64"),
-        Variable(_stack(code) // 2**21),
-    )
+    slots = Value(code, "ptr", "@slots").cast("ptrtoint", "i64")
+    number = Variable(_stack(code) // 2**21)
 
     def slot() -> Value:
         return slots + number.get() % SLOTS * LINE

@@ -16,8 +16,9 @@ from llvmlite import binding as llvm
 from cifar_jax.errors import UserError
 from cifar_jax.files import atomic, cache_dir
 from cifar_jax.ops import handler
-from cifar_jax.ops.code import Code, Index, Value
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.machine import Machine, cores
+from cifar_jax.ops.values import Index, Value
 
 TASK_BYTES = 1 << 17  # Less work than this is not worth handing to another thread.
 

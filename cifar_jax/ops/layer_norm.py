@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from cifar_jax.ops.backend import Forms, stored
-from cifar_jax.ops.code import Code, Pointer, Value, Variable
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.kernel import Kernel, share
 from cifar_jax.ops.machine import Machine
+from cifar_jax.ops.values import Pointer, Value, Variable
 
 
 @dataclasses.dataclass(frozen=True)

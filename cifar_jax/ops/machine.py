@@ -30,10 +30,12 @@ class Machine:
 
 
 _AVX512 = ("avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# Only AMD has SSE4a. Intel's bfloat16 dot product is reported to be slower than its float32.
+_BFLOAT16 = ("avx512bf16", "sse4a")
 MACHINES = {  # The fastest comes first.
     machine.name: machine
     for machine in (
-        Machine("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16"), lanes=16, registers=32),
+        Machine("avx512_bf16", "x86_64", (*_AVX512, *_BFLOAT16), lanes=16, registers=32),
         Machine("avx512", "x86_64", _AVX512, lanes=16, registers=32),
         Machine("avx2", "x86_64", ("avx2", "fma"), lanes=8, registers=16),
         Machine("neon", "aarch64", (), lanes=4, registers=32),
@@ -44,6 +46,8 @@ MACHINES = {  # The fastest comes first.
 @functools.cache
 def runnable() -> dict[str, Machine]:
     """The instruction sets that this process can generate code for and run."""
+    if os.name != "posix":  # Windows would need its own stack probes and C library.
+        return {}
     try:
         llvm.check_jit_execution()  # Hardened systems forbid memory that becomes executable.
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")

@@ -6,10 +6,11 @@ import math
 import jax
 import numpy as np
 
-from cifar_jax.ops.code import Code, Index, Pointer, Value
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.kernel import Kernel, share
 from cifar_jax.ops.product import panel_width, per_word
 from cifar_jax.ops.tiles import Windows
+from cifar_jax.ops.values import Index, Pointer, Value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,9 @@ axis being summed over.
 
 import numpy as np
 
-from cifar_jax.ops.code import Code, Index, Pointer, Variable, round_up
+from cifar_jax.ops.code import Code, round_up
 from cifar_jax.ops.machine import Machine
+from cifar_jax.ops.values import Index, Pointer, Variable
 
 
 def per_word(dtype: np.dtype) -> int:

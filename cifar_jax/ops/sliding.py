@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from cifar_jax.ops.code import Code, Index, Pointer, Value, Variable
+from cifar_jax.ops.code import Code
 from cifar_jax.ops.kernel import Kernel, share
 from cifar_jax.ops.tiles import Axis
+from cifar_jax.ops.values import Index, Pointer, Value, Variable
 
 # The vectors of channels being worked on: where each starts, and how many channels remain there.
 Vectors = list[tuple[Index, Index | None]]

@@ -7,7 +7,8 @@ sum: a tile is one window, and there is one point. `winograd.py` has the other m
 
 import dataclasses
 
-from cifar_jax.ops.code import Code, Index, Pointer, Value
+from cifar_jax.ops.code import Code
+from cifar_jax.ops.values import Index, Pointer, Value
 
 
 @dataclasses.dataclass(frozen=True)

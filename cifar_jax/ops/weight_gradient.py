@@ -7,10 +7,11 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from cifar_jax.ops.code import Code, Index, Pointer, Value, round_up, spaced
+from cifar_jax.ops.code import Code, round_up, spaced
 from cifar_jax.ops.kernel import Kernel
 from cifar_jax.ops.product import block_height, multiply, panel_width, per_word
 from cifar_jax.ops.tiles import Windows
+from cifar_jax.ops.values import Index, Pointer, Value
 
 STEPS = 32  # words of tiles that are transformed and then multiplied at a time
 ENOUGH_TASKS = 32

@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cifar_jax.ops.code import LINE, Code, Index, Pointer, Value
+from cifar_jax.ops.code import LINE, Code
 from cifar_jax.ops.tiles import Axis, Windows, corner_of
+from cifar_jax.ops.values import Index, Pointer, Value
 
 # The points, by their number; the last is always infinity. In bfloat16 the set of six has half the
 # error of the usual (0, ±1, ±2): about 1% of the output's deviation.
