@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 
@@ -10,6 +11,7 @@ from cifar_jax.ops import machine
 # Parameters of glibc's mallopt, from malloc.h, and the default of the second.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _DEFAULT_MMAP_MAX = 65536
+_MADV_HUGEPAGE = 14
 
 
 @functools.cache
@@ -28,12 +30,17 @@ def tune_process() -> None:
     libc = ctypes.CDLL(None)
     libc.malloc.argtypes, libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
     libc.free.argtypes = [ctypes.c_void_p]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     libc.mallopt(_M_ARENA_MAX, 1)  # Other threads' heaps cannot hold blocks over 64 MiB.
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.free(libc.malloc(min(memory // 4, 8 << 30)))
+    size = min(memory // 4, 8 << 30)
+    if block := libc.malloc(size):
+        # Huge pages, where the system allows them, take far fewer faults and address lookups.
+        libc.madvise(block + -block % mmap.PAGESIZE, size - mmap.PAGESIZE, _MADV_HUGEPAGE)
+        libc.free(block)
     libc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
 
 
