@@ -1,6 +1,7 @@
 """Time several sides in turns, so that a machine whose speed drifts treats them alike."""
 
 import math
+import resource
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -52,7 +53,16 @@ def alternate(
 
 
 def _turn(work: Work, repeats: int) -> float:
-    return stopwatch(lambda: work(repeats))
+    """A turn in which the heap grew is taken again: it timed the system's zeroing of new pages."""
+    for _ in range(3):
+        before, elapsed = _peak_memory(), stopwatch(lambda: work(repeats))
+        if _peak_memory() < 1.005 * before:
+            break
+    return elapsed
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _wait_until_idle(interval: float = 0.02, most: int = 25) -> None:
