@@ -75,6 +75,8 @@ def decode(item: opening.ImageLike, rule: Decoding, *, hashed: bool = False) -> 
     digest = 0
     if hashed:  # Always at full size, or the hash would depend on the rule.
         digest = hash_pixels((opening.open_image(item) if opened.reduced else opened).values())
+    if opened.revealed and rule.is_format_1:
+        opened = opening.Opened(Image.new("RGB", opened.image.size, opening.BACKGROUND))
     if opened.deep is None or rule.is_format_1:
         image = opening.to_srgb(_resize(opened.image, rule), opened.profile)
         return Picture(_pad(np.asarray(image), rule.image_size, 0), None, digest)

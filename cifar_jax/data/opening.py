@@ -46,6 +46,7 @@ class Opened(NamedTuple):
     deep: np.ndarray | None = None  # float32 [H,W,1|3], if it has more than 8 bits
     profile: bytes | None = None
     reduced: bool = False  # whether it was decoded at less than its size
+    revealed: bool = False  # whether `image` shows what is invisible on the background
 
     def values(self) -> np.ndarray:
         """[H,W,1|3], with all their bits."""
@@ -102,9 +103,20 @@ def _as_viewed(image: Image.Image) -> Opened:
             image.putalpha(Image.fromarray(values != key))
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, BACKGROUND)
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+        layer = image.convert("RGBA")
+        image = Image.alpha_composite(backdrop, layer)
+        if _is_flat(image.convert("RGB")):
+            # A white icon on nothing is drawn in black. Alpha that hides every pixel is unused.
+            alpha = layer.getchannel("A")
+            hidden = (ImageOps.invert(alpha) if alpha.getbbox() else layer).convert("RGB")
+            if not _is_flat(hidden):
+                return Opened(hidden, revealed=True)
     image = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
     return Opened(image, deep, profile)
+
+
+def _is_flat(image: Image.Image) -> bool:
+    return image.getcolors(1) is not None
 
 
 def _open_array(pixels: np.ndarray) -> Opened:

@@ -106,6 +106,15 @@ def test_a_sideways_photo_is_upright_in_training_and_prediction(tmp_path, suffix
     np.testing.assert_array_equal(pixels(load_dataset(tmp_path, 16).train)[0], read(path))
 
 
+def test_what_would_vanish_on_white_is_shown():
+    shape = np.where(PHOTO[..., 0] > np.median(PHOTO[..., 0]), 255, 0).astype(np.uint8)
+    icon, no_alpha = np.dstack([np.full_like(PHOTO, 255), shape]), np.dstack([PHOTO, 0 * shape])
+    pictures = [Image.fromarray(rgba) for rgba in (icon, no_alpha, 0 * icon)]
+    expected = [np.dstack([255 - shape] * 3), PHOTO, np.full_like(PHOTO, 255)]
+    np.testing.assert_array_equal(fit_images(pictures, Decoding(16)), expected)
+    assert (fit_images(pictures, Decoding.format_1(16)) == 255).all()
+
+
 def test_damaged_metadata_is_ignored(tmp_path):
     clean = write_image(tmp_path / "a.jpg", PHOTO)
     odd = write_image(tmp_path / "b.jpg", PHOTO, exif=b"Exif\0\0nonsense", icc_profile=b"nonsense")

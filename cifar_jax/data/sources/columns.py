@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cifar_jax.data.listing import SPLIT_NAMES, is_image
 from cifar_jax.data.sources.image_index import ImageIndex
-from cifar_jax.data.sources.tables import ID_HEADING, IMAGE_HEADING, Columns, Table, image_id, plain
+from cifar_jax.data.sources.tables import ID_HEADING, IMAGE_HEADING, Columns, Table, plain
 from cifar_jax.errors import UserError
 
 _SAMPLE = 200
@@ -40,11 +40,11 @@ def image_column(table: Table, index: ImageIndex, columns: Columns) -> int | Non
     if (chosen := columns.index("image", table.header, table.path)) is not None:
         return chosen
     rows = table.rows[:: max(1, len(table.rows) // _SAMPLE)]
-    ranks, found = {}, {}
+    ranks = {}
     for column, heading in enumerate(map(plain, table.header)):
         cells = [row[column] for row in rows if row[column] in index]
-        found[column] = list(map(image_id, cells))
-        numbers = all(map(str.isdigit, cells))  # Labels and counts match numbered files by chance.
+        # Labels and counts match numbered files by chance.
+        numbers = all(_tidy(cell).isdigit() for cell in cells)
         if 4 * len(set(cells) if numbers else cells) >= len(rows):
             by_heading = bool(IMAGE_HEADING.match(heading)), bool(ID_HEADING.fullmatch(heading))
             is_named = heading not in ("", "unnamed0")  # A data frame writes its index so.

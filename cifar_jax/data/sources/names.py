@@ -10,7 +10,11 @@ _STORAGE = r"(image|img|picture|photo|file|data|dataset|set|split|list|part|v|jp
 _LABELS = r"(label|annotation|truth|groundtruth|metadata)s?|labell?ed|classes|ground|gt"
 _JOINED = re.compile(rf"({'|'.join(SPLIT_NAMES)})({_STORAGE}|{_LABELS}|val)?")
 _SHARD = re.compile(r"(image|img|part|batch|shard|chunk|fold|volume)(s|es)?[-_ ]?[0-9]+$", re.I)
-_UNLABELLED = re.compile(r"(un|no|not)[-_ ]?(labell?ed|labels?|sorted|sup)([-_ ].*)?", re.I)
+_UNLABELLED = re.compile(
+    r"(un|no|not)[-_ ]?(labell?ed|labels?|sorted|sup)([-_ ].*)?"
+    rf"|((to|for|single)[-_ ]?)?(predict(ions?)?|inference)([-_ ]?{_STORAGE})?",
+    re.I,
+)
 
 
 def words(name: str) -> list[str]:

@@ -297,3 +297,9 @@ def test_a_sample_submission_keeps_its_header_and_order(tmp_path):
     (tmp_path / "a.csv").write_text("\ufeffEntry, 2024\r\n\r\nkey;0;1\r\nb7;0,5;0,5\r\na3;1;0\r\n")
     found = read_table(tmp_path / "a.csv")
     assert (found.header, found.column(0), found.lines) == (["key", "0", "1"], ["b7", "a3"], [4, 5])
+
+
+def test_labels_written_as_floats_are_not_taken_for_numbered_files(tmp_path):
+    rows = {"labels.csv": table("id,target", "{n},{k}.0")}
+    make(tmp_path, "0.png 1.png 2.png 3.png", rows)
+    assert contents(load_dataset(tmp_path, 8)) == {"train": ["0", "1", "0", "1"]}

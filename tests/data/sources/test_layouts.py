@@ -60,6 +60,7 @@ def test_class_folders_ignore_hidden_files_and_notice_changes(tmp_path):
         ("bus/1.png train/1.png", {"train": ["bus", "train"]}),
         ("test_tube/1.png toy_train/1.png", {"train": ["test_tube", "toy_train"]}),
         ("cat/1.png dog/1.png test/1.png unlabeled/1.png", {"train": ["cat", "dog"]}),
+        ("cat/1.png dog/1.png predict/1.png single_prediction/1.png", {"train": ["cat", "dog"]}),
         ("cat/1.png dog/1.png TestImages/1.png test1/1.png", {"train": ["cat", "dog"]}),
         ("train/images/a/1.png train/images/b/1.png test/images/1.png", {"train": ["a", "b"]}),
         ("meta/.a.png images/a/1.png images/b/1.png", {"train": ["a", "b"]}),
