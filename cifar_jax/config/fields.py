@@ -4,6 +4,7 @@ A recipe's momentum is dropped when the user picks an optimizer that has none, b
 that the user chose is refused. Only the field can tell the two apart.
 """
 
+import os
 from typing import Any
 
 from ml_collections import FieldReference
@@ -50,7 +51,11 @@ class SuitableRate(Field):
 
 
 def plain(value: Any) -> Any:
-    """A value as a config holds it: lists as tuples, and a class as its reference."""
-    if isinstance(value, list | tuple):
-        return tuple(map(plain, value))
-    return plugins.name_of(value) if isinstance(value, type) else value
+    """A value as a config holds it: numbers, text and tuples, and a class as its reference."""
+    if isinstance(value, type):
+        return plugins.name_of(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        value = value.tolist()
+    return tuple(map(plain, value)) if isinstance(value, list | tuple) else value

@@ -10,7 +10,7 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from cifar_jax.config.fields import SuitableRate
-from cifar_jax.config.tree import copy_of, field_of, inherit, resolve
+from cifar_jax.config.tree import copy_of, field_of, follow_choices, inherit, resolve
 from cifar_jax.errors import UserError, suggest
 
 
@@ -52,6 +52,7 @@ def get_config(recipe: str | Path) -> ConfigDict:
     config.recipe = f"{path.stem}:{variant}" if variant else path.stem
     if name not in shipped and path.resolve() not in map(Path.resolve, shipped.values()):
         resolve(config)  # refuses what a user's recipe sets in vain
+        follow_choices(config)
     return inherit(config)
 
 

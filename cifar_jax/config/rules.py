@@ -33,7 +33,8 @@ def check_together(config: ConfigDict) -> None:
         "Lower data.fold or raise data.folds.": data.fold is not None and data.fold >= data.folds,
         f"augment.crop={augment.crop} exceeds data.image_size={data.image_size}. "
         "Lower it, or set it to 0 for the whole image.": augment.crop > data.image_size,
-        "augment.pad and augment.cutout must be smaller than the model's input. Lower them.": (
+        "augment.pad and augment.cutout must be smaller than the model's input, whose side is "
+        "augment.crop or else data.image_size. Lower them.": (
             max(augment.pad, augment.cutout) >= (augment.crop or data.image_size)
         ),
         "data.extra and data.extra_slots go together. Set both or neither.": (

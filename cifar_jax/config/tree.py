@@ -98,16 +98,23 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     rules.check_together(resolved)
     for key, reason in rules.unused(resolved).items():
         drop_unused(resolved, key, reason)
-    optimizer = resolved.optimizer.get_ref("name")
-    if optimizer.get() != optimizer.inherited and not is_chosen(resolved, "optimizer.rate_factors"):
-        fill_in(resolved, "optimizer.rate_factors", ())  # they were tuned for the recipe's
-    if is_chosen(resolved, "predict.views") and not is_chosen(resolved, "predict.choose_views"):
-        fill_in(resolved, "predict.choose_views", False)
+    follow_choices(resolved)
     return resolved
+
+
+def follow_choices(config: ConfigDict) -> None:
+    """Change what a recipe set where the user's choice of another key has outdated it."""
+    optimizer = config.optimizer.get_ref("name")
+    if optimizer.get() != optimizer.inherited and not is_chosen(config, "optimizer.rate_factors"):
+        fill_in(config, "optimizer.rate_factors", ())  # they were tuned for the recipe's
+    if is_chosen(config, "predict.views") and not is_chosen(config, "predict.choose_views"):
+        fill_in(config, "predict.choose_views", False)
 
 
 def copy_of(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     """A copy in which each key is checked, but not how they go together."""
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"{config!r} is no config. Make one with cifar_jax.get_config(RECIPE).")
     copy = defaults()
     for key, value in flatten(config).items():
         assign(copy, key, value)

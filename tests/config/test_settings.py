@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,10 +13,11 @@ import cifar_jax
 from cifar_jax.cli.grammar import parse
 from cifar_jax.config import defaults, flatten, overrides, recipes, resolve
 from cifar_jax.config.settings import OPTIMIZERS, SETTINGS
+from cifar_jax.config.tree import copy_of, inherit
 from cifar_jax.errors import UserError
 
 
-def overridden(recipe, **texts):
+def overridden(recipe, /, **texts):
     config = cifar_jax.get_config(recipe)
     overrides.override(config, {key.replace("__", "."): text for key, text in texts.items()})
     overrides.anchor_paths(config)
@@ -83,6 +85,26 @@ def test_views_that_the_user_names_are_not_chosen_among():
 def test_another_model_drops_the_recipes_model_options():
     config = overridden("digits", model__name="vgg", model__dropout="0.1")
     assert config.model.to_dict() == {"name": "vgg", "dropout": 0.1}
+
+
+def test_a_users_recipe_chooses_as_the_command_line_does(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import cifar_jax\ndef get_config():\n    c = cifar_jax.get_config('fast94')\n"
+        "    c.optimizer.name, c.predict.views = 'adam', 'mirror'\n    return c\n"
+    )
+    by_flags = overridden("fast94", optimizer__name="adam", predict__views="mirror")
+    assert flatten(overridden(tmp_path / "mine.py")) == flatten(by_flags) | {"recipe": "mine"}
+
+
+def test_paths_and_numpys_numbers_are_plain_settings(tmp_path):
+    config = cifar_jax.get_config("digits")
+    config.data.source, config.seed = tmp_path, np.int64(3)
+    config.loss.class_weights, config.model.width = np.array([1.0, 2.0]), np.float32(0.5)
+    saved = json.loads(json.dumps(resolve(config).to_dict()))
+    assert (saved["data"]["source"], saved["seed"]) == (str(tmp_path), 3)
+    assert (saved["loss"]["class_weights"], saved["model"]["width"]) == ([1, 2], 0.5)
+    with pytest.raises(UserError, match="get_config"):
+        cifar_jax.train("digits", tmp_path)
 
 
 def test_a_mistyped_key_in_python_is_refused():
@@ -215,7 +237,8 @@ def test_any_override_is_refused_by_name_or_survives_json(recipe, key, text):
     except UserError as error:
         assert key.rpartition(".")[2] in str(error)
     else:
-        assert flatten(resolve(json.loads(json.dumps(config.to_dict())))) == flatten(config)
+        saved = inherit(copy_of(json.loads(json.dumps(config.to_dict()))))  # as a run reads it
+        assert flatten(resolve(saved)) == flatten(config)
 
 
 def test_help_and_config_errors_do_not_import_jax():
