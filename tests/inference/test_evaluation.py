@@ -43,6 +43,15 @@ def test_evaluate_matches_the_summary_and_lists_each_image(tiny_run, folder, cli
     np.testing.assert_allclose(matrix, cifar_jax.evaluate(tiny_run).probabilities, atol=1e-5)
 
 
+def test_numbered_labels_match_named_classes_by_position(digits, folder, images, tmp_path):
+    run = cifar_jax.load(edited(folder, tmp_path / "run", class_names=list("jihgfedcba")))
+    labels = digits.test.labels[:103]
+    np.save(tmp_path / "fog.npy", images)
+    np.save(tmp_path / "labels.npy", labels)
+    result = cifar_jax.evaluate(run, tmp_path / "fog.npy")
+    np.testing.assert_array_equal(result.labels, labels)
+
+
 def test_other_data_is_matched_by_class_name(tiny_run, digits, images, tmp_path):
     labels = digits.test.labels[:103]
     write_npz(tmp_path / "a.npz", (images, 9 - labels), class_names=list("9876543210"))
