@@ -70,8 +70,13 @@ def recipe_views(config: ConfigDict) -> Views:
 def _usable_leaves(folder: RunFolder) -> list[RunFolder]:
     leaves = folder.leaves()
     ready = [leaf for leaf in leaves if Checkpoints(leaf.path, "accuracy").steps()]
-    if ready and len(ready) < len(leaves):
-        logger.warning("Only %d of the runs in %s have a checkpoint yet.", len(ready), folder.path)
+    planned = len(leaves)
+    if folder.has_record():  # its settings also name the members that have not begun
+        config = folder.config()
+        planned = config.seeds * ((config.data.fold is None and config.data.folds) or 1)
+    if 0 < len(ready) < planned:
+        message = "Only %d of the %d runs in %s have a checkpoint yet."
+        logger.warning(message, len(ready), planned, folder.path)
     return ready or leaves
 
 

@@ -106,13 +106,14 @@ def locked(folder: RunFolder) -> Iterator[None]:
         lock.release()
 
 
-def check_idle(folder: RunFolder) -> None:
+def check_idle(*folders: RunFolder) -> None:
     """Refuse a folder in which, or in a member of which, another process is training."""
-    if (folder.path / ".lock").exists():
-        with locked(folder):
-            pass
-    for member in folder.members() if folder.has_record() else ():
-        check_idle(member)
+    for folder in folders:
+        if (folder.path / ".lock").exists():
+            with locked(folder):
+                pass
+        if folder.has_record():
+            check_idle(*folder.members())
 
 
 def check_file_system(folder: RunFolder) -> None:

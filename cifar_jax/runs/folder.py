@@ -96,7 +96,11 @@ class RunFolder:
         write_json(self.path / "summary.json", summary)
 
     def forget_ending(self) -> None:
-        """The run has gone further than its summary and report."""
+        """The run has gone further than its summary and report, and than those of its group."""
+        group = RunFolder(self.path.resolve().parent)
+        with contextlib.suppress(UserError):  # the folder above need be no run
+            if group.has_record() and self.path.resolve().name in members_of(group.config()):
+                group.forget_ending()
         for name in ("summary.json", "report.html", "calibration.json"):
             (self.path / name).unlink(missing_ok=True)
 

@@ -18,6 +18,7 @@ MOST_MIXED = 2**16
 TOLERANCE = 2e-3  # of the largest value: far above rounding, on any hardware
 
 Probe = list[float]
+_latest: dict[Any, Probe] = {}  # of each model that this process has probed
 
 
 def of_outputs(tree: Any) -> Probe:
@@ -44,7 +45,12 @@ def of_model(model: nn.Module, size: int, *, train: bool) -> Probe:
             f"The model {type(model).__name__} gives shape {np.shape(outputs)} for 4 images. "
             f"It must give one logit for each class: (4, {model.num_classes})."
         )
-    return of_outputs(outputs)
+    probe = of_outputs(outputs)
+    # A notebook can edit a class in place, and JAX would go on running what it traced before.
+    if not np.array_equal(_latest.get((model, size, train), probe), probe, equal_nan=True):
+        jax.clear_caches()
+    _latest[model, size, train] = probe
+    return probe
 
 
 def changed(old: Mapping[str, Probe], new: Mapping[str, Probe]) -> list[str]:

@@ -93,14 +93,11 @@ def _parent(config: ConfigDict) -> Origin:
     if len(run.members) > 1:
         raise UserError(f"init_from={config.init_from} holds several runs. Name one inside it.")
     net, architecture = run.nets[0], run.member_folders[0].record().get("architecture")
-    if architecture and not models.is_pretrained(config.model.name):
+    theirs, ours = run.config.model.name, config.model.name
+    if theirs != ours and (architecture or models.is_pretrained(ours)):
         raise UserError(
-            f"init_from={config.init_from} is a {run.config.model.name}. Set model.name to that."
-        )
-    if not architecture and models.is_pretrained(config.model.name):
-        raise UserError(
-            f"init_from={config.init_from} is a {run.config.model.name}, not a "
-            f"{config.model.name}. Use its recipe, {run.config.recipe}, or set model.name."
+            f"init_from={config.init_from} is a {theirs}, not a {ours}. Use its recipe, "
+            f"{run.config.recipe}, and model.name={theirs}."
         )
     # A pretrained network's preprocessing is its own, at any size.
     alike = (run.config.preprocess, net.input_size) == (config.preprocess, input_size(config))

@@ -5,6 +5,7 @@ on made-up inputs before training, which finds mistakes early and gives its prob
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +61,11 @@ def find_parts(
     """What the config names, but for the objects `given` under its keys."""
 
     def find(key: str) -> Any:
-        if given and key in given:
-            return given[key]
-        return plugins.find(key, config[key]) if plugins.is_reference(config[key]) else config[key]
+        if not plugins.is_reference(config[key]):
+            return config[key]
+        # JAX knows a function by its identity. As a new object it is traced again, and so sees
+        # what has changed since an earlier run in this process, such as a global in a sweep.
+        return functools.partial((given or {}).get(key) or plugins.find(key, config[key]))
 
     if not isinstance(callbacks, Sequence):
         raise UserError("callbacks must be a list. Write callbacks=[function].")

@@ -14,7 +14,7 @@ from cifar_jax.config import assign, resolve
 from cifar_jax.config.overrides import anchor_paths
 from cifar_jax.config.settings import SETTINGS
 from cifar_jax.config.tree import copy_of, drop_unused, is_chosen
-from cifar_jax.data import ARRAYS
+from cifar_jax.data import ARRAYS, list_images
 from cifar_jax.errors import UserError
 from cifar_jax.parallel import Devices
 from cifar_jax.runs import claims, migrations, probes
@@ -68,6 +68,7 @@ def check_all(
     elif arrays is not None:
         config.data.source = ARRAYS
     config = _settle(config, folder, overwrite)
+    _check_apart(config, folder)
     parts = find_parts(config, given, callbacks)
     parallel.on_first_host(lambda: claims.check_file_system(folder))
     devices = Devices.select(config.devices)
@@ -83,7 +84,7 @@ def check_all(
         claims.check(each.folder, each.config, checked.facts(each), overwrite=overwrite)
         if not overwrite:
             _check_patience(each)
-    parallel.on_first_host(lambda: [claims.check_idle(each.folder) for each in job.walk()])
+    parallel.on_first_host(lambda: claims.check_idle(*(each.folder for each in job.walk())))
     return checked
 
 
@@ -97,13 +98,24 @@ def _settle(config: ConfigDict, folder: RunFolder, overwrite: bool) -> ConfigDic
             assign(config, "model.name", str(weights.resolve()))
         for key in (key for key in SETTINGS if key.startswith("preprocess.")):
             drop_unused(config, key, "pretrained weights bring their own scaling. Remove it.")
-    if config.init_from and Path(config.init_from).is_relative_to(folder.path.resolve()):
-        raise UserError(f"init_from lies in {folder.path} itself. Use another --workdir.")
     with contextlib.suppress(UserError):  # it is no run, which `claims.check` will say
         begun = folder if folder.has_record() else folder.leaves()[0]
         if not overwrite and begun.decoding().is_format_1:
             migrations.keep_format_1_settings(config, begun.config())
     return config
+
+
+def _check_apart(config: ConfigDict, folder: RunFolder) -> None:
+    """A run must neither replace its parent nor, since runs are never data, hide its images."""
+    path = folder.path.resolve()
+    if config.init_from and Path(config.init_from).is_relative_to(path):
+        raise UserError(f"init_from lies in {folder.path} itself. Use another --workdir.")
+    for source in {Path(config.data.source), Path(config.data.extra)} & set(path.parents):
+        try:
+            first = list_images(path)[0]
+        except UserError:  # it holds none
+            continue
+        raise UserError(f"{first} is part of the data in {source}. Use another --workdir.")
 
 
 def _check_validation(config: ConfigDict, reading: Reading) -> None:

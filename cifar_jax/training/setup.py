@@ -57,7 +57,8 @@ class Plan:
     @property
     def total_steps(self) -> int:
         """The length of the schedule."""
-        return math.ceil(round(self.config.train.epochs * self.order.steps, 6))
+        steps = self.config.train.epochs * self.order.steps
+        return math.ceil(round(steps, 6) or steps)  # rounded, since 0.07 * 100 exceeds 7
 
     @property
     def last_step(self) -> int:
@@ -137,7 +138,7 @@ def windows_of(config: ConfigDict, views: str) -> np.ndarray:
     return view_set(views, image_size=config.data.image_size, crop=config.augment.crop).windows
 
 
-@functools.cache  # equal settings give one object, so folds and seeds share a compiled step
+@functools.lru_cache(maxsize=16)  # so that folds and seeds share a compiled step
 def _optimizer(name: Any, **options: Any) -> Callable[[Any], optax.GradientTransformation]:
     return functools.partial(optim.create_optimizer, name, **options)
 

@@ -159,3 +159,29 @@ def test_an_unfit_file_system_is_found_before_training(tmp_path, monkeypatch, ho
     with pytest.raises(UserError, match=remedy):
         train(tmp_path / "run")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_group_has_no_summary_while_a_member_has_gone_further(tmp_path):
+    train(tmp_path, FOLDS)
+    (tmp_path / "report.html").write_text("after one epoch")
+    train(tmp_path / "fold-0", {**FOLDS, "data.fold": 0})
+    assert RunFolder(tmp_path).summary()
+    train(tmp_path / "fold-0", {**FOLDS, "data.fold": 0, "train.epochs": 2})
+    assert not RunFolder(tmp_path).summary() and not (tmp_path / "report.html").exists()
+    members = train(tmp_path, {**FOLDS, "train.epochs": 2}).summary["members"]
+    assert [member["epochs"] for member in members.values()] == [2, 2]
+
+
+def test_folds_that_have_not_begun_are_missed_aloud(tmp_path, cli):
+    train(tmp_path, FOLDS)
+    shutil.rmtree(tmp_path / "fold-1")
+    assert "Only 1 of the 2 runs" in cli("evaluate", tmp_path)[2]
+
+
+def test_a_class_folder_cannot_become_a_run(tmp_path):
+    for number, (image, label) in enumerate(zip(*examples(12, classes=3, size=8), strict=True)):
+        write_image(tmp_path / f"{label}/{number}.png", image)
+    before = snapshot(tmp_path)
+    with pytest.raises(UserError, match="part of the data"):
+        train(tmp_path / "1", {"data.source": tmp_path})
+    assert snapshot(tmp_path) == before

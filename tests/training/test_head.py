@@ -134,6 +134,9 @@ def test_a_child_of_other_classes_keeps_the_backbone_without_its_folder(photos, 
     child = photos(workdir="child", init_from="run")
     assert child.class_names == ["0", "1"]
     assert_same_weights(backbone_of(child), backbone_of(parent))
+    other = write_backbone(tmp_path / "other", seed=1)
+    with pytest.raises(UserError, match=r"backbone, not a .*other"):
+        photos(workdir="third", init_from="run", model__name=other)
 
 
 def test_other_weights_under_the_same_name_and_unused_scaling_are_refused(photos, tmp_path):

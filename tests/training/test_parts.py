@@ -22,6 +22,17 @@ def optimizer(rate): return optax.lion(rate, b1=0.9)
 def augment(key, images): return images * 1.0
 def callback(epoch): print("heard", epoch["epoch"])
 
+activation = jnp.square
+
+class Flat(nn.Module):
+    num_classes: int
+    dtype: object = None
+    axis_name: object = None
+
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(self.num_classes)(activation(x).reshape(len(x), -1))
+
 class Block(BasicBlock):
     def branch(self, x, train):
         return nn.relu(super().branch(x, train))
@@ -64,8 +75,12 @@ def test_parts_that_do_what_the_shipped_ones_do_give_the_same_run(tiny_run, digi
 
 
 def test_own_loss_takes_effect(digits, tmp_path):
-    run = train(tmp_path, loss=lambda logits, targets: -jax.nn.log_softmax(logits)[:, 3])
-    assert set(run.predict(pixels(digits.test)).argmax(-1)) == {3}
+    def loss(logits, targets):
+        return -jax.nn.log_softmax(logits)[:, favoured]
+
+    for favoured in (3, 5):  # one function, as in a sweep over a variable that it reads
+        run = train(tmp_path / str(favoured), loss=loss)
+        assert set(run.predict(pixels(digits.test)).argmax(-1)) == {favoured}
 
 
 def test_own_optimizer_takes_effect_at_the_scheduled_rate(tmp_path):
@@ -136,3 +151,11 @@ def test_an_edited_model_is_noticed_in_training_and_on_loading(write_code, tmp_p
         cifar_jax.load(tmp_path / "run", model="mine:Block")
     with pytest.raises(UserError, match="--model=mine:Block"):
         cifar_jax.load(tmp_path / "run")
+
+
+def test_a_model_edited_in_place_trains_by_its_new_code(write_code, tmp_path, monkeypatch):
+    """As in a notebook, where the class stays the same object."""
+    changes = {"model.name": "mine:Flat", "train.epochs": 1}
+    before = train(tmp_path / "a", changes).history
+    monkeypatch.setattr(sys.modules["mine"], "activation", jnp.sin)
+    assert untimed(train(tmp_path / "b", changes).history) != untimed(before)

@@ -184,6 +184,10 @@ def test_without_validation_the_last_epoch_is_delivered(tmp_path):
     assert_same_weights(run.variables, weights(tmp_path))
 
 
+def test_the_least_share_of_an_epoch_takes_a_step(tmp_path):
+    assert train(tmp_path, {"train.epochs": 1e-9}).summary["step"] == 1
+
+
 def test_folds_give_a_summary_an_ensemble_and_out_of_fold_scores(tmp_path, digits):
     changes = {"data.folds": 2, "train.epochs": 1}
     alone = train(tmp_path / "fold-1", {**changes, "data.fold": 1}).history  # as an array job would
@@ -273,6 +277,12 @@ def test_more_epochs_need_more_patience_where_that_ended_the_run(tmp_path, worse
 def test_a_finished_run_says_that_nothing_was_trained(copied, cli):
     status, _, err = cli(*tiny_flags(copied))
     assert (status, "nothing was trained" in err, "Epoch" in err) == (0, True, False)
+
+
+def test_the_first_lines_name_the_classes_and_their_counts(copied, tiny_run, cli):
+    counts = np.bincount(split_of(tiny_run, "train").labels)
+    listed = ", ".join(f"{digit} {count}" for digit, count in enumerate(counts))
+    assert cli(*tiny_flags(copied))[2].splitlines()[2].endswith(f": {listed}")
 
 
 def test_a_net_whose_logits_have_died_stops_with_advice(tmp_path):
