@@ -47,7 +47,9 @@ def test_excerpts_are_the_codes_own_lines():
     def stripped(text):
         return "\n".join(line.strip() for line in text.splitlines())
 
-    code = "".join((ROOT / f"cifar_jax/training/{name}.py").read_text() for name in ("step", "loop"))
+    code = "".join(
+        (ROOT / f"cifar_jax/training/{name}.py").read_text() for name in ("step", "loop")
+    )
     excerpts = re.findall(r"```py\n(.*?)```", (ROOT / "docs/step.md").read_text(), re.DOTALL)
     assert excerpts
     assert [excerpt for excerpt in excerpts if stripped(excerpt) not in stripped(code)] == []
