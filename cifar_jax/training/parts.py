@@ -79,11 +79,13 @@ def find_parts(
     return Parts(loss, find("optimizer.name"), find("augment.custom"), (*named, *callbacks))
 
 
-def probe_parts(config: ConfigDict, parts: Parts, classes: int, size: int) -> dict[str, Probe]:
-    """Try each of the user's own parts, and give what it computed."""
+def probe_parts(
+    config: ConfigDict, parts: Parts, classes: int, size: int, shapes: Any
+) -> dict[str, Probe]:
+    """Try each of the user's own parts, and give what it computed. `shapes` are the params'."""
     trials = {
         "loss.name": lambda: _try_loss(parts.loss, classes),
-        "optimizer.name": lambda: _try_optimizer(parts.optimizer),
+        "optimizer.name": lambda: _try_optimizer(parts.optimizer, shapes),
         "augment.custom": lambda: _try_augment(parts.augment, size),
     }
     probes = {}
@@ -101,22 +103,27 @@ def _try_loss(loss: Loss, classes: int) -> Any:
     return _require_like(jax.jit(loss)(logits, targets), logits[:, 0])
 
 
-def _try_optimizer(build: Any) -> Any:
-    """Three steps on a small layer. The rate is traced, as it is in training."""
+def _try_optimizer(build: Any, shapes: Any) -> Any:
+    """Three steps on a small likeness of the parameters. The rate is traced, as in training."""
 
     @jax.jit
     def descend(params: Any, rate: jax.Array) -> Any:
         optimizer = build(rate)
-        state, moved = optimizer.init(params), params
-        for step in range(3):
-            gradients = jax.tree.map(lambda x, step=step: jax.numpy.sin(x + step), moved)
+
+        def step(number: int, carry: Any) -> Any:
+            moved, state = carry
+            gradients = jax.tree.map(lambda x: jax.numpy.sin(x + number), moved)
             updates, state = optimizer.update(gradients, state, moved)
             jax.tree.map(_require_like, updates, params)
-            moved = optax.apply_updates(moved, updates)
+            return optax.apply_updates(moved, updates), state
+
+        moved, _ = jax.lax.fori_loop(0, 3, step, (params, optimizer.init(params)))
         return optax.tree.sub(moved, params)
 
-    layer = {"kernel": fixed_normal("kernel", (5, 4)), "bias": fixed_normal("bias", (4,))}
-    return descend({"head": layer}, 0.1)
+    small = jax.tree.map(
+        lambda x: fixed_normal("params", tuple(min(n, 4) for n in x.shape)), shapes
+    )
+    return descend(small, 0.1)
 
 
 def _try_augment(augment: Any, size: int) -> Any:

@@ -152,7 +152,7 @@ def _plans(
 
 def _probes(plan: Plan, parts: Parts) -> dict[str, probes.Probe]:
     size = plan.task.input_size
-    found = probe_parts(plan.config, parts, len(plan.data.class_names), size)
+    found = probe_parts(plan.config, parts, len(plan.data.class_names), size, plan.shapes["params"])
     if models.named_code(plan.config.model):
         found["model"] = probes.of_model(plan.model, size, train=False)
         found["model in training"] = probes.of_model(plan.model, size, train=True)

@@ -93,6 +93,18 @@ def test_own_optimizer_takes_effect_at_the_scheduled_rate(tmp_path):
     np.testing.assert_allclose(weights(tmp_path)["params"]["head"]["bias"], expected, rtol=1e-5)
 
 
+def test_own_optimizer_may_name_the_models_layers(tiny_run, tmp_path):
+    mask = {name: name == "Conv_0" for name in tiny_run.variables["params"]}
+    run = train(
+        tmp_path,
+        optimizer=lambda rate: optax.chain(
+            optax.adam(rate), optax.masked(optax.set_to_zero(), mask)
+        ),
+    )
+    assert not run.variables["params"]["Conv_0"]["bias"].any()
+    assert run.variables["params"]["head"]["bias"].any()
+
+
 def test_own_augmentation_takes_effect_with_fresh_keys_and_only_in_training(digits, tmp_path):
     def noise(key, images):
         return jax.random.uniform(key, images.shape)
