@@ -156,7 +156,7 @@ def test_every_listed_training_is_a_sound_command(rehearse):
     for variant in variants:
         for step in (step for step in variant.steps if step.words[1].endswith("launch.py")):
             args = grammar.parse(step.words[2:])
-            if args.command == "train":
+            if "config" in args:
                 config = recipes.get_config(args.config)
                 overrides.override(config, args.overrides)
                 build_model(resolve(config), 10, "float32")
