@@ -36,7 +36,7 @@ def get_config(variant: str = "cpu") -> ConfigDict:
         config.train.batch_size = 512
         config.train.accumulate = 4  # 128 images at a time stay in the cache
         config.model.stem_bias = False
-        config.train.epochs = 10
+        config.train.epochs = 12
         config.train.resize = (0.625, 0.75, 0.875, 1.0)
         config.train.ema = 0.96
     tune_muon(config)
