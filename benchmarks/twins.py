@@ -34,10 +34,10 @@ class Case(NamedTuple):
 CASES = (Case("very_deep", "ours"), Case("very_deep", "PyTorch's"), Case("vgg_bn_drop", "ours"))
 
 
-def paired(params: Any, net: torch.nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def paired(params: Any, net: Any) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Each of our arrays as its layer and key, with the twin's tensor seen in our layout."""
-    kinds = {"Conv": torch.nn.Conv2d, "Dense": torch.nn.Linear}
-    kinds["BatchNorm"] = torch.nn.modules.batchnorm._BatchNorm  # type: ignore[assignment]
+    kinds: dict[str, Any] = {"Conv": torch.nn.Conv2d, "Dense": torch.nn.Linear}
+    kinds["BatchNorm"] = torch.nn.modules.batchnorm._BatchNorm
     channels = [layer for layer in net if isinstance(layer, torch.nn.Conv2d)][-1].out_channels
     for kind, twin in kinds.items():
         for number, layer in enumerate(each for each in net if isinstance(each, twin)):

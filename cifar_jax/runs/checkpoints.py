@@ -189,7 +189,8 @@ class Checkpoints:
     def _progress(self, step: int) -> Progress:
         fields = json.loads(self._verified(step, "progress.json").read_bytes())
         fields = migrations.upgrade_progress(fields)
-        return Progress(**fields | {"epoch_sums": Sums(**fields["epoch_sums"])})
+        fields["epoch_sums"] = Sums(**fields["epoch_sums"])
+        return Progress(**fields)
 
     def _read(self, step: int, item: str) -> dict[str, Any]:
         tree = _orbax().restore(self._verified(step, item))

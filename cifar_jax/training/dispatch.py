@@ -68,9 +68,9 @@ class Dispatcher:
             steps = progress.step + np.arange(count)
             rows = steps % self.plan.order.steps
             rates = learning_rates(self.plan, progress, steps)
-            state, *results = self.send(state, size, epoch, index[rows], view[rows], rates)
+            state, metrics, asked = self.send(state, size, epoch, index[rows], view[rows], rates)
             progress.step += count
-            pending.append((progress.step, *results))
+            pending.append((progress.step, metrics, asked))
         return state, requests
 
     def send(

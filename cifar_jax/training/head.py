@@ -52,7 +52,8 @@ def check_head(plan: Plan) -> None:
             "pretrained ones as model.name or a run as init_from, or use a recipe that trains "
             "from scratch, such as photos:scratch."
         )
-    plain = declares_head(plan.model) and type(plan.model).classify is Network.classify
+    model: Any = plan.model
+    plain = declares_head(model) and type(model).classify is Network.classify
     if not plain or "bias" not in plan.shapes["params"]["head"]:
         raise UserError(
             f"train.fit_head fits a dense layer with a bias, and the head of "

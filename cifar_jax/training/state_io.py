@@ -22,7 +22,7 @@ def start(plan: Plan, variables: dict[str, Any]) -> TrainState:
 def pack(progress: Progress, variables: dict[str, Any], state: TrainState | None) -> Checkpoint:
     """Before the first step there is no `state` to keep: it follows from the weights."""
     # Numbered leaves, so the format does not depend on the names inside optax's states.
-    leaves = jax.tree.leaves(_beyond_weights(state)) if state else [np.int32(0)]
+    leaves = jax.tree.leaves(_beyond_weights(state)) if state else [np.zeros((), np.int32)]
     return Checkpoint(progress, variables, {str(i): leaf for i, leaf in enumerate(leaves)})
 
 
