@@ -19,7 +19,7 @@ import fnmatch
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,8 @@ import optax
 from cifar_jax.config.settings import OPTIMIZERS, SETTINGS
 from cifar_jax.errors import UserError, suggest
 
-Rate = optax.ScalarOrSchedule
-Optimizer = optax.GradientTransformation
+Rate: TypeAlias = optax.ScalarOrSchedule
+Optimizer: TypeAlias = optax.GradientTransformation
 Path = tuple[str, ...]  # the keys that lead to a parameter
 
 # Three Newton-Schulz steps with these coefficients bring singular values near enough to 1.
@@ -79,9 +79,13 @@ def muon(
     muon_bias_factor: float = 1.0,
     muon_head_factor: float = 1.0,
     muon_renormalize: bool = False,
+    muon_excluded: Sequence[str] = (),
 ) -> Optimizer:
     def role(path: Path) -> str:
-        return "vector" if path[-1] != "kernel" else "head" if path[:-1] == head else "hidden"
+        if path[-1] != "kernel":
+            return "vector"
+        excluded = any(matches(pattern, path, head) for pattern in muon_excluded)
+        return "head" if excluded or path[:-1] == head else "hidden"
 
     def as_matrix(kernel: jax.Array) -> Any:
         return optax.contrib.MuonDimensionNumbers(tuple(range(kernel.ndim - 1)), kernel.ndim - 1)

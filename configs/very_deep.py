@@ -2,18 +2,20 @@
 
 python launch.py --config=configs/very_deep.py:submission
 The submission variant trains on all images, as the published run did.
+`quick` trains the same net to that accuracy in minutes.
 """
 
 from ml_collections import ConfigDict
 
-from cifar_jax.config import defaults
+from cifar_jax.config import defaults, recipes
 from cifar_jax.config.recipes import check_variant
 
-VARIANTS = ("validation", "submission")
+VARIANTS = ("validation", "submission", "quick")
 
 
 def get_config(variant: str = "validation") -> ConfigDict:
-    check_variant(variant, VARIANTS)
+    if check_variant(variant, VARIANTS) == "quick":
+        return quick()
     config = defaults()
     config.data.validation = 0.2 if variant == "validation" else 0.0
     config.augment.crop = 24
@@ -31,5 +33,22 @@ def get_config(variant: str = "validation") -> ConfigDict:
     config.schedule.floor = 0.01
     config.train.epochs = 20
     config.train.batch_size = 64
+    config.predict.views = "crops36"
+    return config
+
+
+def quick() -> ConfigDict:
+    config = recipes.get_config("vgg:quick")
+    config.augment.crop = 24
+    config.augment.views = "crops36"
+    config.augment.random_crop = True
+    config.augment.pad = 0
+    config.augment.flip = "none"  # the views include mirror images
+    config.model.name = "very_deep"
+    config.model.dropout = 0.1
+    config.optimizer.learning_rate = 0.03
+    config.train.epochs = 1.5  # 54 passes
+    config.train.batch_size = 512
+    config.train.accumulate = 4  # 128 images at a time stay in the cache
     config.predict.views = "crops36"
     return config

@@ -33,7 +33,7 @@ def get_config(variant: str = "source") -> ConfigDict:
 
 def quick() -> ConfigDict:
     config = defaults()
-    config.data.validation = 0.04
+    config.data.validation = 0.0
     config.augment.pad = 2
     config.augment.flip = "alternating"
     config.preprocess.zca = True
@@ -41,13 +41,16 @@ def quick() -> ConfigDict:
     config.model.name = "vgg"
     config.model.dropout = 0.1
     config.loss.label_smoothing = 0.1
-    config.optimizer.name = "adamw"
-    config.optimizer.learning_rate = 5e-4
-    config.optimizer.square_decay = 0.99
-    config.optimizer.weight_decay = 0.1
+    config.optimizer.name = "muon"
+    config.optimizer.learning_rate = 0.04
+    config.optimizer.muon_momentum = 0.8
+    config.optimizer.muon_excluded = ("Dense_*",)
+    config.optimizer.muon_head_factor = 0.5
+    config.optimizer.muon_bias_factor = 0.5
+    config.optimizer.weight_decay = 0.05
+    config.optimizer.clip_norm = 2.0
     config.schedule.name = "linear"
-    config.schedule.warmup = 0.05
-    config.train.epochs = 9
-    config.train.batch_size = 128
-    config.train.ema = 0.99
+    config.schedule.warmup = 0.03
+    config.train.epochs = 4
+    config.train.batch_size = 256
     return config

@@ -88,6 +88,9 @@ def test_muon_orthogonalizes_hidden_kernels_only():
         plain = descend("nesterov", params, gradients, [factor * rate for rate in RATES])
         np.testing.assert_allclose(result[layer][name], plain[layer][name], atol=1e-5)
 
+    result = descend("muon", params, gradients, muon_excluded=["c*"], **options)
+    np.testing.assert_allclose(result["conv"]["kernel"], plain["conv"]["kernel"], atol=1e-5)
+
 
 @pytest.mark.parametrize("kind", ["l2", "weight_decay"])
 @pytest.mark.parametrize(
@@ -133,7 +136,8 @@ def test_each_option_of_each_optimizer_takes_effect_and_no_other_is_taken(name):
 
     usual = result()
     for option in {option for other in OPTIMIZERS.values() for option in other.options}:
-        value = True if option in ("rate_in_momentum", "muon_renormalize") else 0.3
+        special = {"rate_in_momentum": True, "muon_renormalize": True, "muon_excluded": ("*",)}
+        value = special.get(option, 0.3)
         if option in OPTIMIZERS[name].options:
             assert abs(result(**{option: value}) - usual).max() > 1e-4, option
         else:

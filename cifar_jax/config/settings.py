@@ -18,7 +18,13 @@ class OptimizerChoice(NamedTuple):
 
 _MOMENTUM = ("momentum", "rate_in_momentum")
 _ADAM = ("momentum", "square_decay", "epsilon")
-_MUON = ("muon_momentum", "muon_bias_factor", "muon_head_factor", "muon_renormalize")
+_MUON = (
+    "muon_momentum",
+    "muon_bias_factor",
+    "muon_head_factor",
+    "muon_renormalize",
+    "muon_excluded",
+)
 OPTIMIZERS = {
     "nesterov": OptimizerChoice(0.02, _MOMENTUM),
     "momentum": OptimizerChoice(0.02, _MOMENTUM),
@@ -109,6 +115,10 @@ def _each(allowed: Callable[[Any], bool], remedy: str) -> Setting:
     return Setting((), tuple, lambda items: all(map(allowed, items)), remedy)
 
 
+def _patterns(example: str) -> Setting:
+    return _each(lambda x: isinstance(x, str), f"List patterns, such as {example}.")
+
+
 def _is_group(item: Any) -> bool:
     return len(item) == 2 and isinstance(item[0], str) and 0 <= item[1] < math.inf
 
@@ -189,13 +199,12 @@ SETTINGS = {
         _is_group, "List patterns and factors, such as head/*=10,*/bias=2."
     ),
     "optimizer.layer_decay": _share(1.0),
-    "optimizer.frozen": _each(
-        lambda x: isinstance(x, str), "List patterns, such as backbone or Conv_0/*,Conv_1/*."
-    ),
+    "optimizer.frozen": _patterns("backbone or Conv_0/*,Conv_1/*"),
     "optimizer.muon_momentum": _fraction(0.9),
     "optimizer.muon_bias_factor": _number(1.0),
     "optimizer.muon_head_factor": _number(1.0),
     "optimizer.muon_renormalize": _switch(),
+    "optimizer.muon_excluded": _patterns("Dense_*"),
     "schedule.name": _choice(*SCHEDULES),
     "schedule.warmup": _fraction(0.0),
     "schedule.floor": _fraction(0.0),

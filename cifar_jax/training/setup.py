@@ -156,10 +156,11 @@ def _head_path(config: ConfigDict, model: nn.Module, size: int) -> tuple[str, ..
 def _frozen_paths(
     config: ConfigDict, paths: list[tuple[str, ...]], head: tuple[str, ...]
 ) -> frozenset[tuple[str, ...]]:
-    """Also refuses a pattern of `optimizer.rate_factors` or `.frozen` that names nothing."""
+    """Also refuses any pattern among the `optimizer.*` settings that names nothing."""
     patterns = {
         "rate_factors": [pattern for pattern, _ in config.optimizer.rate_factors],
         "frozen": config.optimizer.frozen,
+        "muon_excluded": config.optimizer.muon_excluded,
     }
     for key, pattern in ((name, each) for name in patterns for each in patterns[name]):
         if not any(optim.matches(pattern, path, head) for path in paths):

@@ -156,6 +156,7 @@ def test_a_mistyped_key_in_python_is_refused():
         ("--config.model.name=sprint --config.model.momentum=0.9", "measured afresh"),
         ("--config.model.batch_norm=false --config.train.freeze_statistics", "no BatchNorm"),
         ("--config.optimizer.frozen=Conv_9", "matches no parameter"),
+        ("--config.optimizer.name=muon --config.optimizer.muon_excluded=x", "matches no parameter"),
         ("--config.optimizer.frozen=*", "every parameter"),
         ("--config.optimizer.rate_factors=head", "head/*=10"),
         ("--config.loss.class_weights=1,2", "10 classes"),
