@@ -14,6 +14,7 @@ def get_config(variant: str = "validation") -> ConfigDict:
     config = recipes.get_config(f"very_deep:{variant}")
     config.model.name = "nin"
     if variant == "quick":
+        config.train.accumulate = 16
         config.optimizer.muon_excluded = ()
         # The head sums 25 votes, which makes its steps count 625 times as much.
         config.optimizer.muon_head_factor = 0.003

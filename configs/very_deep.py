@@ -49,6 +49,6 @@ def quick() -> ConfigDict:
     config.optimizer.learning_rate = 0.03
     config.train.epochs = 1.5  # 54 passes
     config.train.batch_size = 512
-    config.train.accumulate = 4  # 128 images at a time stay in the cache
+    config.train.accumulate = 8  # 64 images at a time stay in the cache
     config.predict.views = "crops36"
     return config
