@@ -46,7 +46,7 @@ def quick() -> ConfigDict:
     config.augment.flip = "none"  # the views include mirror images
     config.model.name = "very_deep"
     config.model.dropout = 0.1
-    config.optimizer.learning_rate = 0.03
+    config.optimizer.learning_rate = 0.04
     config.train.epochs = 1.5  # 54 passes
     config.train.batch_size = 512
     config.train.accumulate = 8  # 64 images at a time stay in the cache

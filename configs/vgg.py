@@ -42,7 +42,7 @@ def quick() -> ConfigDict:
     config.model.dropout = 0.1
     config.loss.label_smoothing = 0.1
     config.optimizer.name = "muon"
-    config.optimizer.learning_rate = 0.04
+    config.optimizer.learning_rate = 0.05
     config.optimizer.muon_momentum = 0.8
     config.optimizer.muon_excluded = ("Dense_*",)
     config.optimizer.muon_head_factor = 0.5

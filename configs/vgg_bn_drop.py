@@ -45,7 +45,7 @@ def quick() -> ConfigDict:
     config.optimizer.learning_rate = 0.08
     config.optimizer.muon_head_factor = 1.0
     config.optimizer.muon_bias_factor = 1.0
-    config.train.epochs = 8
+    config.train.epochs = 6
     config.train.batch_size = 512
     config.train.accumulate = 4  # 128 images at a time stay in the cache
     return config
