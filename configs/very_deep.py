@@ -44,8 +44,10 @@ def quick() -> ConfigDict:
     config.augment.random_crop = True
     config.augment.pad = 0
     config.augment.flip = "none"  # the views include mirror images
+    config.augment.brightness = 0.035
+    config.augment.contrast = (0.87, 1.13)
     config.model.name = "very_deep"
-    config.model.dropout = 0.1
+    config.model.dropout = 0.2
     config.optimizer.learning_rate = 0.04
     config.train.epochs = 1.5  # 54 passes
     config.train.batch_size = 512
