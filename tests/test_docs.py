@@ -23,7 +23,9 @@ def project(tmp_path_factory):
         write_image(root / f"photos/{('cat', 'dog')[label]}/{number}.jpg", image)
     for name, image in zip("ab", examples(2, seed=1)[0], strict=True):
         write_image(root / f"new_photos/{name}.jpg", image)
-    run = cifar_jax.train(cifar_jax.get_config("digits"), root / "runs/digits")
+    config = cifar_jax.get_config("digits")
+    config.devices = 1  # eight simulated ones take several times as long
+    run = cifar_jax.train(config, root / "runs/digits")
     for kind in ("stablehlo", "safetensors", "onnx"):
         export(run, root / f"digits.{kind}", format=kind)
     return root
